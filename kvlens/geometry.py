@@ -1,0 +1,95 @@
+"""A model's cache shape, derived from its config."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from kvlens.errors import InputError
+
+_FULL = ("full_attention", "attention", "hybrid")
+_SLIDING = ("sliding_attention", "hybrid_sliding")
+_STATEFUL = ("linear_attention", "conv", "mamba", "hybrid", "hybrid_sliding")
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    """What one attention layer caches for each token."""
+
+    index: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    window: int | None = None
+
+    @property
+    def values_per_token(self) -> int:
+        return self.kv_heads * (self.key_dim + self.value_dim)
+
+    def tokens_needed(self, tokens: int) -> int:
+        return tokens if self.window is None else min(tokens, self.window)
+
+
+@dataclass(frozen=True)
+class Geometry:
+    layer_count: int
+    attention_layers: tuple[LayerShape, ...]
+    stateful_layers: int  # recurrent or convolutional: their state does not grow with the context
+    max_positions: int | None
+    latent: bool  # caches a compressed latent in place of keys and values
+
+    @classmethod
+    def from_config(cls, config: Any) -> "Geometry":
+        """`config` is a transformers config; its attribute map already unifies names like `n_head`."""
+        config = config.get_text_config(decoder=True)
+        if getattr(config, "is_encoder_decoder", False) or not hasattr(config, "num_hidden_layers"):
+            raise InputError("This is not a decoder-only language model, the only kind that KV Lens runs.")
+        count = config.num_hidden_layers
+        own_caches = count - (getattr(config, "num_kv_shared_layers", 0) or 0)
+        layer_configs = list(getattr(config, "per_layer_config", None) or [config] * count)[:own_caches]
+        kinds = getattr(config, "layer_types", None) or [_implied_kind(layer) for layer in layer_configs]
+        shapes = tuple(
+            _layer_shape(index, kind, layer)
+            for index, (kind, layer) in enumerate(zip(kinds, layer_configs, strict=False))
+            if kind in (*_FULL, *_SLIDING, "chunked_attention")
+        )
+        if not shapes:
+            raise InputError("This model has no ordinary attention layers, so no KV cache to quantize.")
+        return cls(
+            layer_count=count,
+            attention_layers=shapes,
+            stateful_layers=sum(kind in _STATEFUL for kind in kinds),
+            max_positions=getattr(config, "max_position_embeddings", None),
+            latent=bool(getattr(config, "kv_lora_rank", None)),
+        )
+
+    def values_cached(self, tokens: int, batch: int = 1) -> int:
+        """Elements of keys and values that attention needs after `tokens` tokens."""
+        return batch * sum(
+            shape.values_per_token * shape.tokens_needed(tokens) for shape in self.attention_layers
+        )
+
+
+def _implied_kind(config: Any) -> str:
+    if not getattr(config, "num_attention_heads", None):
+        return "linear_attention"
+    if getattr(config, "sliding_window", None):
+        return "sliding_attention"
+    return "chunked_attention" if getattr(config, "attention_chunk_size", None) else "full_attention"
+
+
+def _layer_shape(index: int, kind: str, config: Any) -> LayerShape:
+    window = None
+    if kind in _SLIDING:
+        window = config.sliding_window
+    elif kind == "chunked_attention":
+        window = config.attention_chunk_size
+    if getattr(config, "kv_lora_rank", None):
+        return LayerShape(index, 1, config.kv_lora_rank, config.qk_rope_head_dim, window)
+    key_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return LayerShape(index, _kv_heads(config), key_dim, getattr(config, "v_head_dim", None) or key_dim, window)
+
+
+def _kv_heads(config: Any) -> int:
+    if getattr(config, "multi_query", False) and not getattr(config, "new_decoder_architecture", False):
+        return 1
+    heads = getattr(config, "num_key_value_heads", None) or getattr(config, "num_kv_heads", None)
+    return int(heads or config.num_attention_heads)

@@ -1,0 +1,1 @@
+"""Numeric kernels. They know tensors, and nothing of transformers."""

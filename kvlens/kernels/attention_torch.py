@@ -1,0 +1,105 @@
+"""Attention over a stored layer in plain torch, a few blocks at a time.
+
+It serves every device and any number of queries, and is the oracle that the fused kernels must match.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from kvlens.kernels.bitpack import unpack
+from kvlens.kernels.layout import MASKED, Blocks, Rows, Scoring
+
+TOKENS_AT_A_TIME = 512
+
+# keys and values [batch, kv_heads, tokens, dim] in float32; positions [batch or 1, tokens], -1 if unused
+Piece = tuple[Tensor, Tensor, Tensor]
+
+
+def attend(query: Tensor, rows: Rows, blocks: Blocks | None, scoring: Scoring) -> Tensor:
+    """query [batch, heads, queries, key_dim] -> [batch, heads, queries, value_dim], float32."""
+    batch, heads, queries, key_dim = query.shape
+    kv_heads = rows.keys.shape[1]
+    # The heads that share a KV head are stacked, so that keys are never repeated.
+    stacked = query.float().reshape(batch, kv_heads, -1, key_dim) * scoring.scale
+    end = rows.start + rows.count
+    query_positions = torch.arange(end - queries, end, device=query.device)[:, None]
+
+    top = torch.full((*stacked.shape[:3], 1), MASKED / 2, device=query.device)
+    total = torch.zeros_like(top)
+    output = torch.zeros(*stacked.shape[:3], rows.values.shape[-1], device=query.device)
+    for keys, values, positions in pieces(rows, blocks):
+        scores = (stacked @ keys.mT).view(batch, heads, queries, -1)
+        if scoring.softcap:
+            scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
+        scores = _masked(scores, positions, query_positions, scoring).view(*stacked.shape[:3], -1)
+        new_top = torch.maximum(top, scores.amax(-1, keepdim=True))
+        weights, fade = scores.sub_(new_top).exp_(), (top - new_top).exp()
+        total = total * fade + weights.sum(-1, keepdim=True)
+        output = output * fade + weights @ values
+        top = new_top
+    return (output / total.clamp_min(1e-30)).view(batch, heads, queries, -1)
+
+
+def _masked(scores: Tensor, positions: Tensor, query_positions: Tensor, scoring: Scoring) -> Tensor:
+    positions = positions[:, None, None, :].long()
+    visible = positions >= scoring.first
+    if scoring.bias is not None:
+        columns = (positions - scoring.first).clamp_min(0).expand(*scoring.bias.shape[:3], -1)
+        bias = scoring.bias.gather(-1, columns)
+        scores, visible = scores + bias, visible & (bias > MASKED)
+    else:
+        visible = visible & (positions <= query_positions)
+        if scoring.window is not None:
+            visible = visible & (positions > query_positions - scoring.window)
+    return scores.masked_fill_(~visible, MASKED)
+
+
+def pieces(rows: Rows, blocks: Blocks | None) -> Iterator[Piece]:
+    """Every stored token once, dequantized."""
+    if blocks is not None:
+        if blocks.sink_positions.numel():
+            yield blocks.sink_keys.float(), blocks.sink_values.float(), blocks.sink_positions
+        step = max(1, TOKENS_AT_A_TIME // blocks.key_codes.shape[-1])
+        for index in range(0, blocks.count, step):
+            yield _dequantize(blocks, slice(index, min(index + step, blocks.count)), rows.keys.shape[-1])
+    for index in range(0, rows.count, TOKENS_AT_A_TIME):
+        end = min(index + TOKENS_AT_A_TIME, rows.count)
+        keys, values = rows.keys[:, :, index:end].float(), rows.values[:, :, index:end].float()
+        if rows.scales is not None:
+            keys, values = keys * rows.scales[0, :, None, None], values * rows.scales[1, :, None, None]
+        yield keys, values, torch.arange(rows.start + index, rows.start + end, device=keys.device)[None]
+
+
+def _dequantize(blocks: Blocks, part: slice, key_dim: int) -> Piece:
+    group = blocks.key_codes.shape[-1]
+    keys = unpack(blocks.key_codes[:, :, part], blocks.key_bits, key_dim).mT  # [b, h, blocks, group, dim]
+    scale, zero = blocks.key_grids[:, :, part].float().unsqueeze(-2 if blocks.keys_per_channel else -1).unbind(3)
+    keys = keys * scale + zero
+    scale, zero = blocks.value_grids[:, :, part, :, :, None].float().unbind(3)
+    values = unpack(blocks.value_codes[:, :, part], blocks.value_bits, group) * scale + zero
+    if blocks.rotation is not None:
+        values = values @ blocks.rotation
+
+    start, length = blocks.spans[0, 0, part, :, None].unbind(1)
+    slot = torch.arange(group, device=keys.device)
+    positions = torch.where(slot < length, start + slot, -1).view(1, -1)
+    is_sink = (positions[:, :, None] == blocks.sink_positions[:, None, :]).any(-1)
+    return keys.flatten(2, 3), values.flatten(2, 3), torch.where(is_sink, -1, positions)
+
+
+def materialize(rows: Rows, blocks: Blocks | None, first: int) -> tuple[Tensor, Tensor]:
+    """Keys and values from position `first` on, in order, for code that cannot read the stored form."""
+    batch, kv_heads = rows.keys.shape[:2]
+    count = rows.start + rows.count - first
+    # One extra row takes the unused slots.
+    wholes = [
+        torch.zeros(batch, kv_heads, count + 1, stored.shape[-1], device=stored.device)
+        for stored in (rows.keys, rows.values)
+    ]
+    for *parts, positions in pieces(rows, blocks):
+        slots = torch.where(positions >= first, positions - first, count).long()[:, None, :, None]
+        for whole, part in zip(wholes, parts, strict=True):
+            whole.scatter_(2, slots.expand_as(part), part)
+    return wholes[0][:, :, :count], wholes[1][:, :, :count]

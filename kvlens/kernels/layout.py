@@ -1,0 +1,53 @@
+"""How cached tokens lie in memory: the contract between the caches and every attention kernel.
+
+All tensors are contiguous, and may have spare capacity past `count`.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+MASKED = -1e30  # a finite stand-in for minus infinity, so that a wholly masked row gives no NaN
+
+
+class Rows(NamedTuple):
+    """Tokens held as floating-point numbers, one a row."""
+
+    keys: Tensor  # [batch, kv_heads, capacity, key_dim]
+    values: Tensor  # [batch, kv_heads, capacity, value_dim]
+    count: int
+    start: int = 0  # position of the first row in the sequence
+    scales: Tensor | None = None  # [2, kv_heads], float32: what keys and values were divided by
+
+
+class Blocks(NamedTuple):
+    """Older tokens held as integer codes, `group` tokens a block: x = code * scale + zero.
+
+    Keys are stored transposed. Scores and output are then the same operation, a weighted sum of a
+    block's rows, and a row's scale folds into its weight.
+    """
+
+    key_codes: Tensor  # [batch, kv_heads, capacity, packed key_dim, group], uint8
+    key_grids: Tensor  # [batch, kv_heads, capacity, 2, key_dim or group], float16: scale, zero
+    value_codes: Tensor  # [batch, kv_heads, capacity, packed group, value_dim], uint8
+    value_grids: Tensor  # [batch, kv_heads, capacity, 2, group], float16
+    spans: Tensor  # [1, 1, capacity, 2], int32: first position, and tokens (below `group` after a crop)
+    count: int
+    key_bits: int
+    value_bits: int
+    keys_per_channel: bool
+    rotation: Tensor | None  # [value_dim, value_dim], its own inverse: values were multiplied by it
+    # Sinks stay exact, and stand in for their own slots in the blocks.
+    sink_keys: Tensor  # [batch, kv_heads, sinks, key_dim], float16
+    sink_values: Tensor  # [batch, kv_heads, sinks, value_dim], float16
+    sink_positions: Tensor  # [batch, sinks], int32; -1 where a row has no such sink yet
+
+
+class Scoring(NamedTuple):
+    """How query-key products become attention scores. The queries are the newest rows."""
+
+    scale: float
+    softcap: float | None = None
+    first: int = 0  # oldest position that any query sees
+    bias: Tensor | None = None  # [batch, 1 or heads, queries, positions from `first`], float32; else causal
+    window: int | None = None  # applies when there is no bias

@@ -1,0 +1,177 @@
+"""The two matrix products that all CPU kernels are made of, straight on stored numbers.
+
+    dot_rows:  out[v, r]  = sum over c of vectors[v, c] * matrix[r, c]
+    mix_rows:  out[v, c] += sum over r of weights[v, r] * matrix[r, c]
+
+A stored number is widened in a register and used for up to four vectors there; no float32 copy of
+the matrix exists. The loops are written out for each format and count of vectors by the Python below.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from kvlens.kernels.jit import helper
+from kvlens.kernels.simd import I8, I16, I32, I64, LANES, Emitter
+
+# Formats. Packed integer codes go by their width in bits.
+CODE_FORMATS = (2, 3, 4, 8)
+FLOAT32, FLOAT16, BFLOAT16, E4M3, E5M2 = range(10, 15)
+FORMAT_OF = {
+    torch.float32: FLOAT32,
+    torch.float16: FLOAT16,
+    torch.bfloat16: BFLOAT16,
+    torch.float8_e4m3fn: E4M3,
+    torch.float8_e5m2: E5M2,
+}
+_BYTES = {form: dtype.itemsize for dtype, form in FORMAT_OF.items()}
+MOST_VECTORS = 4
+PREFETCH_BYTES = 2048
+
+
+def _load_floats(emit: Emitter, form: int, address: ir.Value) -> ir.Value:
+    builder = emit.builder
+    if form == FLOAT32:
+        return emit.load(address)
+    if form == FLOAT16:
+        return emit.widen_half(emit.load(address, I16))
+    if form == BFLOAT16:  # the top half of a float32
+        bits = builder.zext(emit.load(address, I16), emit.vector(I32))
+        return builder.bitcast(builder.shl(bits, emit.constant(16, I32)), emit.floats)
+    bits = builder.sext(emit.load(address, I8), emit.vector(I16))
+    if form == E5M2:  # the top half of a float16
+        return emit.widen_half(builder.shl(bits, emit.constant(8, I16)))
+    # E4M3 read as a float16 with one more exponent bit is 256 times too small.
+    bits = builder.and_(builder.shl(bits, emit.constant(7, I16)), emit.constant(~0x4000, I16))
+    return builder.fmul(emit.widen_half(bits), emit.constant(256.0))
+
+
+def _load_codes(emit: Emitter, bits: int, address: ir.Value, columns: ir.Value) -> Iterator[ir.Value]:
+    """The eight rows that `bitpack.pack` put into `bits` rows of bytes."""
+    builder = emit.builder
+    parts = [builder.zext(emit.load(_at(builder, address, (columns, i)), I8), emit.vector(I32)) for i in range(bits)]
+    for row in range(8):
+        part, shift = divmod(row * bits, 8)
+        code = builder.lshr(parts[part], emit.constant(shift, I32))
+        if shift + bits > 8:
+            code = builder.or_(code, builder.shl(parts[part + 1], emit.constant(8 - shift, I32)))
+        yield builder.sitofp(builder.and_(code, emit.constant(2**bits - 1, I32)), emit.floats)
+
+
+def _at(builder: ir.IRBuilder, base: ir.Value, *terms: tuple[Any, ...]) -> ir.Value:
+    """base + the sum of each term's product."""
+    for term in terms:
+        product = I64(1)
+        for factor in term:
+            product = builder.mul(product, I64(factor) if isinstance(factor, int) else factor)
+        base = builder.add(base, product)
+    return base
+
+
+@contextmanager
+def _loop(builder: ir.IRBuilder, start: ir.Value, stop: ir.Value, step: int) -> Iterator[ir.Value]:
+    with cgutils.for_range_slice(builder, start, stop, I64(step)) as (index, _):
+        yield index
+
+
+def _add_product(emit: Emitter, accumulator: ir.Value, left: ir.Value, right: ir.Value) -> None:
+    emit.builder.store(emit.multiply_add(left, right, emit.builder.load(accumulator)), accumulator)
+
+
+def _emit_dot_rows(builder: ir.IRBuilder, form: int, count: int, *arguments: ir.Value) -> None:
+    vectors, vector_stride, matrix, rows, columns, out, out_stride = arguments
+    emit, size = Emitter(builder), _BYTES[form]
+    together = 4 if count <= 2 else 2  # independent sums hide the latency of each addition
+    bulk = builder.and_(rows, I64(-together))
+    for start, stop, step in ((I64(0), bulk, together), (bulk, rows, 1)):
+        with _loop(builder, start, stop, step) as row:
+            sums = {
+                (r, v): cgutils.alloca_once_value(builder, emit.constant(0.0)) for r in range(step) for v in range(count)
+            }
+            tile = _at(builder, matrix, (row, columns, size))
+            ahead = _at(builder, tile, (columns, step * size), (PREFETCH_BYTES,))
+            with _loop(builder, I64(0), columns, LANES) as column:
+                for line in range(0, step * size * LANES, 64):
+                    emit.prefetch(_at(builder, ahead, (column, step * size), (line,)))
+                inputs = [emit.load(_at(builder, vectors, (v, vector_stride, 4), (column, 4))) for v in range(count)]
+                for r in range(step):
+                    stored = _load_floats(emit, form, _at(builder, tile, (r, columns, size), (column, size)))
+                    for v in range(count):
+                        _add_product(emit, sums[r, v], stored, inputs[v])
+            for (r, v), accumulator in sums.items():
+                target = _at(builder, out, (v, out_stride, 4), (row, 4), (r, 4))
+                emit.store(target, emit.total(builder.load(accumulator)))
+
+
+def _emit_mix_rows(builder: ir.IRBuilder, form: int, count: int, *arguments: ir.Value) -> None:
+    weights, weight_stride, matrix, rows, columns, out, out_stride = arguments
+    packed = form in CODE_FORMATS
+    bulk = builder.and_(columns, I64(-2 * LANES))
+    for start, stop, lanes in ((I64(0), bulk, 2 * LANES), (bulk, columns, LANES)):
+        emit = Emitter(builder, lanes)
+        with _loop(builder, start, stop, lanes) as column:
+            targets = [_at(builder, out, (v, out_stride, 4), (column, 4)) for v in range(count)]
+            sums = [cgutils.alloca_once_value(builder, emit.load(target)) for target in targets]
+            with _loop(builder, I64(0), rows, 8 if packed else 1) as row:
+                if packed:
+                    address = _at(builder, matrix, (builder.lshr(row, I64(3)), form, columns), (column,))
+                    stored_rows = _load_codes(emit, form, address, columns)
+                else:
+                    address = _at(builder, matrix, (row, columns, _BYTES[form]), (column, _BYTES[form]))
+                    stored_rows = iter([_load_floats(emit, form, address)])
+                emit.prefetch(_at(builder, address, (2 * PREFETCH_BYTES,)))
+                for r, stored in enumerate(stored_rows):
+                    for v in range(count):
+                        weight = emit.load_scalar(_at(builder, weights, (v, weight_stride, 4), (row, 4), (r, 4)))
+                        _add_product(emit, sums[v], stored, emit.splat(weight))
+            for target, accumulator in zip(targets, sums, strict=True):
+                emit.store(target, builder.load(accumulator))
+
+
+def _for_every_case(emit_case: Callable[..., None], formats: tuple[int, ...]) -> Any:
+    """An intrinsic that jumps to the loop written for its format and count of vectors."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
+        done = builder.append_basic_block()
+        switch = builder.switch(_at(builder, arguments[1], (arguments[0], 8)), done)
+        for form in formats:
+            for count in range(1, MOST_VECTORS + 1):
+                case = builder.append_basic_block()
+                switch.add_case(I64(form * 8 + count), case)
+                builder.position_at_end(case)
+                emit_case(builder, form, count, *arguments[2:])
+                builder.branch(done)
+        builder.position_at_end(done)
+
+    signature = types.void(*[types.int64] * 9)
+    return intrinsic(lambda typing, form, count, a, a_stride, matrix, rows, columns, out, out_stride: (signature, generate))
+
+
+_dot_rows = _for_every_case(_emit_dot_rows, tuple(_BYTES))
+_mix_rows = _for_every_case(_emit_mix_rows, (*CODE_FORMATS, *_BYTES))
+
+
+@helper
+def dot_rows(
+    form: int, count: int, vectors: int, matrix: int, rows: int, columns: int, out: int, out_stride: int
+) -> None:
+    """vectors [count, columns], with `columns` a multiple of 16. Strides count floats."""
+    for v in range(0, count, MOST_VECTORS):
+        some = min(MOST_VECTORS, count - v)
+        _dot_rows(form, some, vectors + 4 * v * columns, columns, matrix, rows, columns, out + 4 * v * out_stride, out_stride)
+
+
+@helper
+def mix_rows(
+    form: int, count: int, weights: int, stride: int, matrix: int, rows: int, columns: int, out: int, out_stride: int
+) -> None:
+    """`columns` is a multiple of 16, and for packed codes `rows` is a multiple of 8."""
+    for v in range(0, count, MOST_VECTORS):
+        some = min(MOST_VECTORS, count - v)
+        _mix_rows(form, some, weights + 4 * v * stride, stride, matrix, rows, columns, out + 4 * v * out_stride, out_stride)

@@ -1,0 +1,159 @@
+"""A vector of 16 floats for numba, in portable LLVM IR: LLVM maps it to AVX-512, AVX2, SSE or NEON.
+
+Kernels address memory as C does, by integer addresses. That lets one compiled function serve every
+storage format.
+"""
+
+import operator
+import platform
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 16
+VECTOR_BYTES = 4 * LANES
+F32, I8, I16, I32, I64 = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64)
+
+
+def _converts_half_floats() -> bool:
+    if platform.machine().lower() in ("arm64", "aarch64"):
+        return True
+    features = numba.config.CPU_FEATURES
+    return "+f16c" in (binding.get_host_cpu_features().flatten() if features is None else features)
+
+
+# Without such an instruction LLVM would call a runtime function that numba does not link.
+NATIVE_HALF = _converts_half_floats()
+
+
+class Emitter:
+    """Writes instructions on vectors of `lanes` elements."""
+
+    def __init__(self, builder: ir.IRBuilder, lanes: int = LANES) -> None:
+        self.builder = builder
+        self.lanes = lanes
+        self.floats = self.vector(F32)
+
+    def vector(self, element: ir.Type) -> ir.VectorType:
+        return ir.VectorType(element, self.lanes)
+
+    def constant(self, value: float, element: ir.Type = F32) -> ir.Constant:
+        return ir.Constant(self.vector(element), [value] * self.lanes)
+
+    def load(self, address: ir.Value, element: ir.Type = F32) -> ir.Value:
+        return self.builder.load(self.builder.inttoptr(address, self.vector(element).as_pointer()), align=1)
+
+    def store(self, address: ir.Value, value: ir.Value) -> None:
+        self.builder.store(value, self.builder.inttoptr(address, value.type.as_pointer()), align=1)
+
+    def load_scalar(self, address: ir.Value) -> ir.Value:
+        return self.builder.load(self.builder.inttoptr(address, F32.as_pointer()))
+
+    def splat(self, scalar: ir.Value) -> ir.Value:
+        first = self.builder.insert_element(ir.Constant(self.floats, ir.Undefined), scalar, I32(0))
+        return self.builder.shuffle_vector(first, first, self.constant(0, I32))
+
+    def call(self, name: str, result: ir.Type, *arguments: ir.Value, flags: tuple[str, ...] = ()) -> ir.Value:
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
+        return self.builder.call(function, arguments, fastmath=flags)
+
+    def multiply_add(self, left: ir.Value, right: ir.Value, addend: ir.Value) -> ir.Value:
+        return self.call(f"llvm.fmuladd.v{self.lanes}f32", self.floats, left, right, addend)
+
+    def total(self, value: ir.Value) -> ir.Value:
+        return self.call(f"llvm.vector.reduce.fadd.v{self.lanes}f32", F32, F32(-0.0), value, flags=("reassoc",))
+
+    def maximum(self, left: ir.Value, right: ir.Value) -> ir.Value:
+        return self.builder.select(self.builder.fcmp_ordered(">", left, right), left, right)
+
+    def prefetch(self, address: ir.Value) -> None:
+        pointer = self.builder.inttoptr(address, I8.as_pointer())
+        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+
+    def widen_half(self, bits: ir.Value) -> ir.Value:
+        """float16 bit patterns -> floats."""
+        builder = self.builder
+        if NATIVE_HALF:
+            return builder.fpext(builder.bitcast(bits, self.vector(ir.HalfType())), self.floats)
+        # Move sign, exponent and mantissa into place; multiplying corrects the exponent's bias.
+        moved = builder.shl(builder.sext(bits, self.vector(I32)), self.constant(13, I32))
+        moved = builder.and_(moved, self.constant(~0x70000000, I32))
+        return builder.fmul(builder.bitcast(moved, self.floats), self.constant(2.0**112))
+
+    def exp(self, x: ir.Value) -> ir.Value:
+        """e^x = 2^n * e^r, with n whole and |r| <= ln(2) / 2; exactly 0 below -87. For x < 88."""
+        builder, constant = self.builder, self.constant
+        rounder = constant(1.5 * 2**23 + 127)  # adding it leaves n + 127 in the lowest bits
+        shifted = self.multiply_add(x, constant(1.4426950408889634), rounder)
+        n = builder.fsub(shifted, rounder)
+        r = self.multiply_add(n, constant(-0.693359375), x)  # ln(2) in two parts, for precision
+        r = self.multiply_add(n, constant(2.1219444e-4), r)
+        series = constant(1 / 720)
+        for coefficient in (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
+            series = self.multiply_add(series, r, constant(coefficient))
+        power = builder.shl(builder.bitcast(shifted, self.vector(I32)), constant(23, I32))
+        result = builder.fmul(series, builder.bitcast(power, self.floats))
+        return builder.select(builder.fcmp_ordered("<", x, constant(-87.0)), constant(0.0), result)
+
+
+class VectorType(types.Type):
+    def __init__(self) -> None:
+        super().__init__(name="Vector")
+
+
+@register_model(VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, ir.VectorType(F32, LANES))
+
+
+vector, address, scalar = VectorType(), types.int64, types.float32
+
+
+def _instruction(signature: Any, emit: Callable[..., Any]) -> Any:
+    """A function that kernels can call, whose body is `emit(emitter, *arguments)`."""
+
+    def generate(context: Any, builder: ir.IRBuilder, _signature: Any, arguments: Any) -> Any:
+        return emit(Emitter(builder), *arguments)
+
+    if len(signature.args) == 1:
+        return intrinsic(lambda typing, only: (signature, generate))
+    return intrinsic(lambda typing, left, right: (signature, generate))
+
+
+load = _instruction(vector(address), Emitter.load)
+load_half = _instruction(vector(address), lambda emit, at: emit.widen_half(emit.load(at, I16)))
+store = _instruction(types.void(address, vector), Emitter.store)
+splat = _instruction(vector(scalar), Emitter.splat)
+exp = _instruction(vector(vector), Emitter.exp)
+maximum = _instruction(vector(vector, vector), Emitter.maximum)
+total = _instruction(scalar(vector), Emitter.total)
+largest = _instruction(
+    scalar(vector), lambda emit, value: emit.call(f"llvm.vector.reduce.fmax.v{LANES}f32", F32, value, flags=("nnan",))
+)
+# `floats(address)[i]` reads and writes single numbers.
+floats = _instruction(types.CPointer(scalar)(address), lambda emit, at: emit.builder.inttoptr(at, F32.as_pointer()))
+ints = _instruction(types.CPointer(types.int32)(address), lambda emit, at: emit.builder.inttoptr(at, I32.as_pointer()))
+
+
+def _define_operator(operation: Callable[..., Any], name: str) -> None:
+    apply = _instruction(
+        vector(vector, vector),
+        lambda emit, left, right: getattr(emit.builder, name)(left, right, flags=("contract",)),
+    )
+
+    @overload(operation)
+    def on_vectors(left: Any, right: Any) -> Any:
+        return (lambda left, right: apply(left, right)) if left == right == vector else None
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
