@@ -1,0 +1,26 @@
+"""Events, and the saved formats.
+
+An experiment yields snapshots of its run as it grows; the last one has the status `done`. Snapshots
+are never changed afterwards, so any thread may read them.
+"""
+
+from kvlens.runs.base import SCHEMA, Environment, Progress, Run, Watch, ignore
+from kvlens.runs.compare import Candidate, CompareRun, CompareSettings, Divergence, Lane, MemorySample
+from kvlens.runs.files import load_run, save_run
+
+__all__ = [
+    "SCHEMA",
+    "Candidate",
+    "CompareRun",
+    "CompareSettings",
+    "Divergence",
+    "Environment",
+    "Lane",
+    "MemorySample",
+    "Progress",
+    "Run",
+    "Watch",
+    "ignore",
+    "load_run",
+    "save_run",
+]

@@ -1,0 +1,56 @@
+"""What all runs have in common."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+SCHEMA = 1
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Work that comes before results: waiting, downloading, loading, compiling, prefill."""
+
+    stage: str
+    fraction: float | None = None
+
+
+# Long calls report through a watch, since they cannot yield. It may raise to stop them.
+Watch = Callable[[Progress], None]
+
+
+def ignore(progress: Progress) -> None:
+    """The watch of a caller who does not care."""
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, validate_by_name=True, serialize_by_alias=True)
+
+
+class Environment(Record):
+    hardware: str
+    device: str
+    threads: int
+    dtype: str  # of the arithmetic, and so of the reference's cache
+    engine: str
+    engine_note: str = ""  # why the compiled step was not used
+    weight_bytes: int
+    versions: dict[str, str]
+
+
+class Run(Record):
+    schema_version: int = Field(default=SCHEMA, alias="schema")
+    kind: str
+    status: Literal["running", "done", "stopped"] = "running"
+    created: datetime = Field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
+    environment: Environment
+
+    def stopped(self) -> Self:
+        """This snapshot as the final result of a run that was cut short."""
+        return self.model_copy(update={"status": "stopped"}) if self.status == "running" else self
+
+    def to_json(self) -> str:
+        return self.model_dump_json()

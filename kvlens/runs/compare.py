@@ -1,0 +1,97 @@
+"""The saved form of a comparison."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from kvlens.runs.base import Record, Run
+
+Candidate = tuple[str, float]  # a token's text and its probability
+
+
+class CompareSettings(Record):
+    model: str
+    prompt: str
+    caches: list[str]  # the lanes beside the reference
+    raw: bool = False  # skip the chat template
+    max_new_tokens: int = Field(default=64, ge=1)
+    ignore_eos: bool = False
+    temperature: float = Field(default=0.0, ge=0.0, le=100.0)
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    preset: str | None = None
+    expected_answer: str | None = None  # looked for in each lane's text
+    device: str = "auto"
+    engine: Literal["auto", "transformers"] = "auto"
+
+
+class Divergence(Record):
+    """A twin's distribution against the reference's, given the reference's text so far."""
+
+    index: int = Field(ge=1)  # of the reference's new token; token 0 comes from the shared prefill
+    kl: float = Field(ge=0.0)  # nats
+    agrees: bool  # on the most likely token
+    probability_change: float  # of the reference's token
+    top: list[Candidate]
+
+
+class MemorySample(Record):
+    tokens: int  # in the cache, the prompt included
+    cache_bytes: int
+    bytes_16_bit: int  # of a 16-bit cache of the same tokens
+    peak_bytes: int | None = None  # above the weights, during this step; measured at some steps only
+
+
+class Lane(Record):
+    cache: str  # the canonical spec
+    nominal_bits: float
+    kernel: str = ""
+    layers: list[str] = []  # the spec that each layer really used
+    notes: list[str] = []
+    error: str | None = None
+    finished: bool = False
+
+    text: str = ""
+    token_ids: list[int] = []
+    pieces: list[str] = []  # the text that each token completed; they join to `text`
+    first_divergence: int | None = None  # index of the first token unlike the reference's
+    answer_found: bool | None = None
+
+    cache_bytes: int = 0
+    spare_bytes: int = 0  # the part of `cache_bytes` that holds nothing yet
+    bytes_16_bit: int = 0
+    bits_per_value: float = 0.0
+    cached_tokens: int = 0
+    quantized_tokens: int = 0
+    peak_bytes: int | None = None  # above the weights
+    projected_bytes: int | None = None  # this spec on the run's `projection`, if it works there
+    memory: list[MemorySample] = []
+
+    step_seconds: list[float] = []  # step i produced token i + 1
+    decode_tokens_per_s: float | None = None
+
+    divergence: list[Divergence] = []  # empty for the reference, whose KL is 0 by definition
+    kl_mean: float | None = None
+    kl_standard_error: float | None = None
+    top1_agreement: float | None = None
+
+
+class CompareRun(Run):
+    kind: Literal["compare"] = "compare"
+    settings: CompareSettings
+    prompt_tokens: int
+    prefill_seconds: float
+    prefill_reused: bool = False
+    projection: str = ""  # such as "Mistral-7B at 32,000 tokens"
+    projection_bytes_16_bit: int = 0
+    reference_top: list[list[Candidate]] = []  # for each of the reference's new tokens
+    lanes: list[Lane] = Field(min_length=1)  # the reference first
+
+    @model_validator(mode="after")
+    def _tokens_line_up(self) -> Self:
+        tokens = len(self.lanes[0].token_ids)
+        if len(self.reference_top) != tokens:
+            raise ValueError("reference_top needs one entry for each token of the reference")
+        for lane in self.lanes:
+            if len(lane.pieces) != len(lane.token_ids) or any(step.index >= tokens for step in lane.divergence):
+                raise ValueError("a lane's tokens, pieces and divergence do not line up")
+        return self
