@@ -1,0 +1,1 @@
+"""Runs as sentences, tables, figures and code, for the app and the command line alike."""

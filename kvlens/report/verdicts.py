@@ -1,0 +1,72 @@
+"""A lane's result in plain words. Every ratio names its baseline."""
+
+from kvlens.report.labels import percent, times
+from kvlens.runs import CompareRun, Lane
+from kvlens.units import format_bytes
+
+
+def verdict(run: CompareRun, lane: Lane) -> str:
+    return " ".join(part for part in (findings(run, lane), caveat(run, lane), projection(run, lane)) if part)
+
+
+def findings(run: CompareRun, lane: Lane) -> str:
+    """Size, speed and agreement, as far as they have been measured."""
+    if lane.error:
+        return f"This lane failed: {lane.error}"
+    if _is_reference(run, lane):
+        size = _size(lane)
+        return f"The reference: an unquantized {run.environment.dtype} cache{', ' + size if size else ''}."
+    costs = ", ".join(part for part in (_size(lane), _speed(run, lane)) if part)
+    sentence = "; ".join(part for part in (costs, _agreement(lane)) if part) or "nothing is measured yet"
+    return f"{sentence[0].upper()}{sentence[1:]}."
+
+
+def caveat(run: CompareRun, lane: Lane) -> str:
+    """Why a perfect score may mean nothing."""
+    quantizes = lane.nominal_bits < 16 and not _is_reference(run, lane)
+    if lane.error or not quantizes or lane.quantized_tokens or not lane.cached_tokens:
+        return ""
+    return (
+        f"None of its {lane.cached_tokens:,} tokens is quantized yet, as they all fit in its exact window, "
+        "so these figures say nothing about quantization. Try a longer prompt."
+    )
+
+
+def projection(run: CompareRun, lane: Lane) -> str:
+    if lane.error or lane.projected_bytes is None or not run.projection:
+        return ""
+    sentence = f"Projected for {run.projection}: {format_bytes(lane.projected_bytes)}"
+    if run.projection_bytes_16_bit:
+        sentence += f", against {format_bytes(run.projection_bytes_16_bit)} at 16 bits"
+    return f"{sentence}."
+
+
+def _is_reference(run: CompareRun, lane: Lane) -> bool:
+    # Not by name: `full` may also run as a lane, to show that it diverges by 0.
+    return lane is run.lanes[0]
+
+
+def _size(lane: Lane) -> str:
+    if lane.cache_bytes <= 0 or lane.bytes_16_bit <= 0:
+        return ""
+    ratio = lane.bytes_16_bit / lane.cache_bytes
+    if abs(ratio - 1) < 0.005:
+        return "the same size as 16-bit"
+    return f"{times(ratio)} smaller than 16-bit" if ratio > 1 else f"{times(1 / ratio)} larger than 16-bit"
+
+
+def _speed(run: CompareRun, lane: Lane) -> str:
+    speed, reference = lane.decode_tokens_per_s, run.lanes[0].decode_tokens_per_s
+    if not speed or not reference:
+        return ""
+    phrase = f"{times(speed / reference)} the reference's speed"
+    half = next((other for other in run.lanes if other.cache == "half" and not other.error), None)
+    if half and half.decode_tokens_per_s and lane.cache != "half":
+        phrase += f" and {times(speed / half.decode_tokens_per_s)} half's"
+    return phrase
+
+
+def _agreement(lane: Lane) -> str:
+    if lane.top1_agreement is None:
+        return ""
+    return f"given the same text so far, the same next token {percent(lane.top1_agreement)} of the time"
