@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from numba import prange
+from numba import carray, prange
 from torch import Tensor
 
-from kvlens.kernels.jit import LOCK, helper, kernel, worker_count
-from kvlens.kernels.layout import MASKED, Blocks, Rows, Scoring
+from kvlens.kernels.jit import LOCK, helper, kernel, routine, worker_count
+from kvlens.kernels.layout import MASKED, Blocks, Rows, Scoring, tier_size
 from kvlens.kernels.products import FLOAT16, FLOAT32, FORMAT_OF, dot_rows, mix_rows
-from kvlens.kernels.simd import LANES, exp, floats, ints, largest, load, load_half, maximum, splat, store, total
+from kvlens.kernels.simd import LANES, exp, floats, gather, ints, largest, load, load_half, maximum, pointer, splat, store, total
 from kvlens.units import ceil_div
 
 SPAN = 256  # tokens a task; also the largest group and head size
@@ -29,12 +29,12 @@ JOB = np.dtype(
         query out scratch partials workers batch kv_heads share key_dim value_dim row_tasks block_tasks
         first bias bias_batch_stride bias_head_stride
         row_format row_bytes keys values row_scales row_count row_start key_capacity value_capacity
-        key_codes key_grids value_codes value_grids spans block_count block_capacity group
+        key_codes key_grids value_codes value_grids key_order tier spans block_count block_capacity group
         key_bits value_bits keys_per_channel rotation sinks sink_keys sink_values sink_positions
         """.split()  # noqa: SIM905
     ]
 )
-_NO_BLOCKS = (0,) * 16
+_NO_BLOCKS = (0,) * 18
 
 
 def supports(query: Tensor, rows: Rows) -> bool:
@@ -53,7 +53,7 @@ def attend(query: Tensor, rows: Rows, blocks: Blocks | None, scoring: Scoring) -
 
     row_tasks, block_tasks, block_fields = ceil_div(rows.count, SPAN), 0, _NO_BLOCKS
     if blocks is not None:
-        block_fields = _block_fields(blocks)
+        block_fields = _block_fields(blocks, key_dim)
         block_tasks = ceil_div(blocks.count, SPAN // blocks.key_codes.shape[-1])
         block_tasks += blocks.sink_positions.shape[1] > 0
     bias_fields = (0, 0, 0)
@@ -84,43 +84,17 @@ def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def _block_fields(blocks: Blocks) -> tuple[int, ...]:
+def _block_fields(blocks: Blocks, key_dim: int) -> tuple[int, ...]:
     _, _, capacity, _, group = blocks.key_codes.shape
     return (
         blocks.key_codes.data_ptr(), blocks.key_grids.data_ptr(),
         blocks.value_codes.data_ptr(), blocks.value_grids.data_ptr(),
+        _address(blocks.key_order), 0 if blocks.key_order is None else tier_size(key_dim),
         blocks.spans.data_ptr(), blocks.count, capacity, group,
         blocks.key_bits, blocks.value_bits, blocks.keys_per_channel, _address(blocks.rotation),
         blocks.sink_positions.shape[1], blocks.sink_keys.data_ptr(), blocks.sink_values.data_ptr(),
         blocks.sink_positions.data_ptr(),
     )  # fmt: skip
-
-
-@kernel(parallel=True)
-def _attend(jobs: Any) -> None:
-    for worker in prange(jobs[0].workers):
-        _work(jobs, np.int64(worker))
-    for head in range(jobs[0].batch * jobs[0].kv_heads):
-        _merge(jobs[0], head)
-
-
-@helper
-def _work(jobs: Any, worker: int) -> None:
-    job = jobs[0]
-    tasks = job.row_tasks + job.block_tasks
-    scores = job.scratch + 4 * worker * job.share * 2 * SPAN  # [share, SPAN]
-    for index in range(worker, job.batch * job.kv_heads * tasks, job.workers):
-        head, task = index // tasks, index % tasks  # `head` counts through batch and KV heads
-        # partial: [share, value_dim + LANES], a weighted sum, then its top score and its total weight
-        partial = job.partials + 4 * index * job.share * (job.value_dim + LANES)
-        _fill(partial, job.share * (job.value_dim + LANES), 0.0)
-        if task < job.row_tasks:
-            _attend_rows(job, head, task * SPAN, scores, partial)
-        elif job.sinks and task == job.row_tasks:
-            _attend_sinks(job, head, scores, partial)
-        else:
-            span = task - job.row_tasks - (job.sinks > 0)
-            _attend_blocks(job, head, span * (SPAN // job.group), scores, partial)
 
 
 @helper
@@ -161,8 +135,12 @@ def _attend_sinks(job: Any, head: int, scores: int, partial: int) -> None:
 def _attend_blocks(job: Any, head: int, first_block: int, scores: int, partial: int) -> None:
     blocks = min(SPAN // job.group, job.block_count - first_block)
     stored = head * job.block_capacity + first_block
+    query = job.query + 4 * head * job.share * job.key_dim
     for block in range(blocks):
-        _score_block(job, head, stored + block, scores + 4 * block * job.group)
+        if job.keys_per_channel:
+            _score_per_channel(job, query, stored + block, scores + 4 * block * job.group)
+        else:
+            _score_per_token(job, query, stored + block, scores + 4 * block * job.group)
     _scale_and_cap(job, scores, blocks * job.group, job.scale)
     for block in range(blocks):
         span = ints(job.spans + 8 * (first_block + block))
@@ -179,33 +157,42 @@ def _attend_blocks(job: Any, head: int, first_block: int, scores: int, partial: 
 
 
 @helper
-def _score_block(job: Any, head: int, block: int, scores: int) -> None:
-    query = job.query + 4 * head * job.share * job.key_dim
+def _score_per_channel(job: Any, query: int, block: int, scores: int) -> None:
+    """q . (code * scale + zero) = (q * scale) . code + q . zero"""
+    dim, bits = job.key_dim, job.key_bits
+    scales = job.key_grids + 4 * block * dim
+    weights = scores + 4 * job.share * SPAN  # in the second half of this worker's scratch
+    for g in range(job.share):
+        source, target = query + 4 * g * dim, weights + 4 * g * SPAN
+        offset = splat(0.0)
+        for c in range(0, dim, LANES):
+            q = gather(source, job.key_order + block * dim + c) if job.key_order else load(source + 4 * c)
+            store(target + 4 * c, q * load_half(scales + 2 * c))
+            offset = offset + q * load_half(scales + 2 * (dim + c))
+        _fill(scores + 4 * g * SPAN, job.group, total(offset))
+    codes = job.key_codes + block * dim * bits // 8 * job.group
+    for rows, width in ((job.tier, bits + 1), (dim - 2 * job.tier, bits), (job.tier, bits - 1)):
+        if rows:
+            mix_rows(width, job.share, weights, SPAN, codes, rows, job.group, scores, SPAN)
+        weights, codes = weights + 4 * rows, codes + rows * width // 8 * job.group
+
+
+@helper
+def _score_per_token(job: Any, query: int, block: int, scores: int) -> None:
+    """q . (code * scale + zero) = (q . code) * scale + sum(q) * zero"""
     codes = job.key_codes + block * job.key_dim * job.key_bits // 8 * job.group
-    width = job.key_dim if job.keys_per_channel else job.group
-    scales = job.key_grids + 4 * block * width
-    zeros = scales + 2 * width
-    weights = scores + 4 * job.share * SPAN  # the second half of this worker's scratch
-    if job.keys_per_channel:  # q . (code * scale + zero) = (q * scale) . code + q . zero
-        for g in range(job.share):
-            offset = splat(0.0)
-            for c in range(0, job.key_dim, LANES):
-                q = load(query + 4 * (g * job.key_dim + c))
-                store(weights + 4 * (g * SPAN + c), q * load_half(scales + 2 * c))
-                offset = offset + q * load_half(zeros + 2 * c)
-            _fill(scores + 4 * g * SPAN, job.group, total(offset))
-        mix_rows(job.key_bits, job.share, weights, SPAN, codes, job.key_dim, job.group, scores, SPAN)
-        return
-    for g in range(job.share):  # per token: (q . code) * scale + sum(q) * zero
+    scales = job.key_grids + 4 * block * job.group
+    for g in range(job.share):
         _fill(scores + 4 * g * SPAN, job.group, 0.0)
     mix_rows(job.key_bits, job.share, query, job.key_dim, codes, job.key_dim, job.group, scores, SPAN)
     for g in range(job.share):
-        query_sum = splat(0.0)
+        sums = splat(0.0)
         for c in range(0, job.key_dim, LANES):
-            query_sum = query_sum + load(query + 4 * (g * job.key_dim + c))
+            sums = sums + load(query + 4 * (g * job.key_dim + c))
         for t in range(0, job.group, LANES):
             at = scores + 4 * (g * SPAN + t)
-            store(at, load(at) * load_half(scales + 2 * t) + splat(total(query_sum)) * load_half(zeros + 2 * t))
+            scale, zero = load_half(scales + 2 * t), load_half(scales + 2 * (job.group + t))
+            store(at, load(at) * scale + splat(total(sums)) * zero)
 
 
 @helper
@@ -227,7 +214,7 @@ def _mix_blocks(job: Any, first_block: int, blocks: int, weights: int, partial: 
 
 @helper
 def _sink_position(job: Any, head: int, sink: int) -> int:
-    return np.int64(ints(job.sink_positions)[head // job.kv_heads * job.sinks + sink])  # type: ignore[return-value]
+    return int(ints(job.sink_positions)[head // job.kv_heads * job.sinks + sink])
 
 
 @helper
@@ -318,3 +305,31 @@ def _merge(job: Any, head: int) -> None:
     if job.rotation:  # rotating is linear, so it is undone once, on the sum
         size = job.value_dim
         mix_rows(FLOAT32, job.share, rotated, size, job.rotation, size, size, out, size)
+
+
+# A routine is compiled where it is defined, so it stands below what it calls.
+@routine("void(int64, int64)")
+def _work(job_address: int, worker: int) -> None:
+    job = carray(pointer(job_address), 1, JOB)[0]
+    tasks = job.row_tasks + job.block_tasks
+    scores = job.scratch + 4 * worker * job.share * 2 * SPAN  # [share, SPAN]
+    for index in range(worker, job.batch * job.kv_heads * tasks, job.workers):
+        head, task = index // tasks, index % tasks  # `head` counts through batch and KV heads
+        # partial: [share, value_dim + LANES], a weighted sum, then its top score and its total weight
+        partial = job.partials + 4 * index * job.share * (job.value_dim + LANES)
+        _fill(partial, job.share * (job.value_dim + LANES), 0.0)
+        if task < job.row_tasks:
+            _attend_rows(job, head, task * SPAN, scores, partial)
+        elif job.sinks and task == job.row_tasks:
+            _attend_sinks(job, head, scores, partial)
+        else:
+            span = task - job.row_tasks - (job.sinks > 0)
+            _attend_blocks(job, head, span * (SPAN // job.group), scores, partial)
+
+
+@kernel(parallel=True)
+def _attend(jobs: Any) -> None:
+    for worker in prange(jobs[0].workers):
+        _work(jobs.ctypes.data, np.int64(worker))
+    for head in range(jobs[0].batch * jobs[0].kv_heads):
+        _merge(jobs[0], head)

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from kvlens.kernels.bitpack import unpack
-from kvlens.kernels.layout import MASKED, Blocks, Rows, Scoring
+from kvlens.kernels.bitpack import packed_rows, unpack
+from kvlens.kernels.layout import MASKED, Blocks, Rows, Scoring, key_tiers
 
 TOKENS_AT_A_TIME = 512
 
@@ -74,9 +74,14 @@ def pieces(rows: Rows, blocks: Blocks | None) -> Iterator[Piece]:
 
 def _dequantize(blocks: Blocks, part: slice, key_dim: int) -> Piece:
     group = blocks.key_codes.shape[-1]
-    keys = unpack(blocks.key_codes[:, :, part], blocks.key_bits, key_dim).mT  # [b, h, blocks, group, dim]
-    scale, zero = blocks.key_grids[:, :, part].float().unsqueeze(-2 if blocks.keys_per_channel else -1).unbind(3)
-    keys = keys * scale + zero
+    tiers = key_tiers(key_dim, blocks.key_bits, blocks.key_order is not None)
+    codes = blocks.key_codes[:, :, part].split([packed_rows(*tier) for tier in tiers], dim=-2)
+    keys = torch.cat([unpack(some, bits, rows) for some, (rows, bits) in zip(codes, tiers, strict=True)], dim=-2)
+    scale, zero = blocks.key_grids[:, :, part].float().unsqueeze(-1 if blocks.keys_per_channel else -2).unbind(3)
+    keys = keys * scale + zero  # [batch, kv_heads, blocks, key_dim, group]
+    if blocks.key_order is not None:
+        channels = blocks.key_order[:, :, part, :, None].long().expand_as(keys)
+        keys = torch.empty_like(keys).scatter_(-2, channels, keys)
     scale, zero = blocks.value_grids[:, :, part, :, :, None].float().unbind(3)
     values = unpack(blocks.value_codes[:, :, part], blocks.value_bits, group) * scale + zero
     if blocks.rotation is not None:
@@ -86,7 +91,7 @@ def _dequantize(blocks: Blocks, part: slice, key_dim: int) -> Piece:
     slot = torch.arange(group, device=keys.device)
     positions = torch.where(slot < length, start + slot, -1).view(1, -1)
     is_sink = (positions[:, :, None] == blocks.sink_positions[:, None, :]).any(-1)
-    return keys.flatten(2, 3), values.flatten(2, 3), torch.where(is_sink, -1, positions)
+    return keys.mT.flatten(2, 3), values.flatten(2, 3), torch.where(is_sink, -1, positions)
 
 
 def materialize(rows: Rows, blocks: Blocks | None, first: int) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Integer codes of 2, 3, 4 or 8 bits, packed down the rows of a matrix.
+"""Integer codes of 1 to 5, or 8 bits, packed down the rows of a matrix.
 
 Every 8 rows become `bits` rows of bytes: row r of the 8 starts at bit r * bits. Columns stay apart,
 so one vector load and one shift unpack many codes at once.
@@ -19,8 +19,8 @@ def pack(codes: Tensor, bits: int) -> Tensor:
     codes = torch.nn.functional.pad(codes.to(torch.uint8), (0, 0, 0, -codes.shape[-2] % 8))
     if bits == 8:
         return codes.contiguous()
-    octets = codes.unflatten(-2, (-1, 8)).int()
-    words = (octets << _offsets(8, bits, codes.device)).sum(-2, keepdim=True, dtype=torch.int32)
+    octets = codes.unflatten(-2, (-1, 8)).to(_word(bits))
+    words = (octets << _offsets(8, bits, codes.device)).sum(-2, keepdim=True, dtype=_word(bits))
     return ((words >> _offsets(bits, 8, codes.device)) & 255).to(torch.uint8).flatten(-3, -2)
 
 
@@ -28,10 +28,14 @@ def unpack(packed: Tensor, bits: int, rows: int) -> Tensor:
     """The inverse of `pack`, as float32."""
     if bits == 8:
         return packed[..., :rows, :].float()
-    parts = packed.unflatten(-2, (-1, bits)).int()
-    words = (parts << _offsets(bits, 8, packed.device)).sum(-2, keepdim=True, dtype=torch.int32)
+    parts = packed.unflatten(-2, (-1, bits)).to(_word(bits))
+    words = (parts << _offsets(bits, 8, packed.device)).sum(-2, keepdim=True, dtype=_word(bits))
     codes = (words >> _offsets(8, bits, packed.device)) & (2**bits - 1)
     return codes.flatten(-3, -2)[..., :rows, :].float()
+
+
+def _word(bits: int) -> torch.dtype:
+    return torch.int32 if bits <= 4 else torch.int64
 
 
 def _offsets(count: int, step: int, device: torch.device) -> Tensor:

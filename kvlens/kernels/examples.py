@@ -26,6 +26,7 @@ def random_case(
     group: int = 32,
     sinks: int = 2,
     keys_per_channel: bool = True,
+    mixed: bool = True,
     rotate: bool = True,
     masked: bool = False,
     softcap: float | None = None,
@@ -51,11 +52,13 @@ def random_case(
         start = int(lengths[:block_count].sum())
         sink_positions = torch.arange(sinks) + torch.arange(batch)[:, None]
         sink_positions[1:, -1:] = -1
+        order = normal(batch, kv_heads, block_count + SPARE, dim).argsort(-1)
         blocks = Blocks(
             codes(bits[0], dim, group),
             grids(bits[0], dim if keys_per_channel else group),
             codes(bits[1], group, dim),
             grids(bits[1], group),
+            order.to(torch.uint8) if mixed and keys_per_channel and bits[0] < 8 else None,
             torch.stack([lengths.cumsum(0) - lengths, lengths], dim=1)[None, None].to(device, torch.int32),
             block_count,
             *bits,

@@ -3,12 +3,15 @@
 import hashlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numba
 import torch
+from llvmlite import binding
+from numba.core.sigutils import normalize_signature
 
 from kvlens.folders import cache_folder
 
@@ -30,6 +33,7 @@ def _cache_directory() -> str:
 
 
 _CACHE_DIRECTORY = _cache_directory()
+_routines: list[Any] = []
 
 
 def worker_count() -> int:
@@ -42,14 +46,35 @@ def helper(function: Callable[..., Any]) -> Any:
     return numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
 
 
+def routine(signature: str) -> Callable[[Callable[..., Any]], Any]:
+    """Compile a large function once, now. numba would optimize a `helper` again inside each caller."""
+
+    def compile_now(function: Callable[..., Any]) -> Any:
+        with _our_disk_cache():
+            compiled = numba.cfunc(signature, cache=True, error_model="numpy")(function)
+        symbol = f"{function.__module__}.{function.__name__}"
+        _routines.append(compiled)  # keeps the machine code alive
+        binding.add_symbol(symbol, compiled.address)
+        arguments, result = normalize_signature(signature)
+        return numba.types.ExternalFunction(symbol, result(*arguments))
+
+    return compile_now
+
+
 def kernel(*, parallel: bool = False) -> Callable[[Callable[..., Any]], Any]:
     """Compile an entry point on first use, and keep the machine code on disk."""
 
     def compile_lazily(function: Callable[..., Any]) -> Any:
-        users_directory, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_DIRECTORY
-        try:
+        with _our_disk_cache():
             return numba.njit(cache=True, nogil=True, parallel=parallel, error_model="numpy")(function)
-        finally:
-            numba.config.CACHE_DIR = users_directory
 
     return compile_lazily
+
+
+@contextmanager
+def _our_disk_cache() -> Iterator[None]:
+    users_directory, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_DIRECTORY
+    try:
+        yield
+    finally:
+        numba.config.CACHE_DIR = users_directory

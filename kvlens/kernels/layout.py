@@ -31,6 +31,7 @@ class Blocks(NamedTuple):
     key_grids: Tensor  # [batch, kv_heads, capacity, 2, key_dim or group], float16: scale, zero
     value_codes: Tensor  # [batch, kv_heads, capacity, packed group, value_dim], uint8
     value_grids: Tensor  # [batch, kv_heads, capacity, 2, group], float16
+    key_order: Tensor | None  # [batch, kv_heads, capacity, key_dim], uint8: the channel in each row; see `key_tiers`
     spans: Tensor  # [1, 1, capacity, 2], int32: first position, and tokens (below `group` after a crop)
     count: int
     key_bits: int
@@ -41,6 +42,22 @@ class Blocks(NamedTuple):
     sink_keys: Tensor  # [batch, kv_heads, sinks, key_dim], float16
     sink_values: Tensor  # [batch, kv_heads, sinks, value_dim], float16
     sink_positions: Tensor  # [batch, sinks], int32; -1 where a row has no such sink yet
+
+
+def tier_size(key_dim: int) -> int:
+    """About a quarter of the channels, in whole bytes of codes."""
+    return key_dim // 32 * 8
+
+
+def key_tiers(key_dim: int, bits: int, mixed: bool) -> list[tuple[int, int]]:
+    """(rows, bits) down a block of keys.
+
+    With mixed widths a block's channels are sorted by spread. The widest quarter gets one more bit
+    and the narrowest one fewer, so the size is the same.
+    """
+    quarter = tier_size(key_dim) if mixed else 0
+    tiers = [(quarter, bits + 1), (key_dim - 2 * quarter, bits), (quarter, bits - 1)]
+    return [(rows, width) for rows, width in tiers if rows]
 
 
 class Scoring(NamedTuple):

@@ -17,11 +17,11 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from kvlens.kernels.jit import helper
+from kvlens.kernels.jit import routine
 from kvlens.kernels.simd import I8, I16, I32, I64, LANES, Emitter
 
 # Formats. Packed integer codes go by their width in bits.
-CODE_FORMATS = (2, 3, 4, 8)
+CODE_FORMATS = (1, 2, 3, 4, 5, 8)
 FLOAT32, FLOAT16, BFLOAT16, E4M3, E5M2 = range(10, 15)
 FORMAT_OF = {
     torch.float32: FLOAT32,
@@ -157,7 +157,7 @@ _dot_rows = _for_every_case(_emit_dot_rows, tuple(_BYTES))
 _mix_rows = _for_every_case(_emit_mix_rows, (*CODE_FORMATS, *_BYTES))
 
 
-@helper
+@routine(f"void({'int64,' * 8})")
 def dot_rows(
     form: int, count: int, vectors: int, matrix: int, rows: int, columns: int, out: int, out_stride: int
 ) -> None:
@@ -167,7 +167,7 @@ def dot_rows(
         _dot_rows(form, some, vectors + 4 * v * columns, columns, matrix, rows, columns, out + 4 * v * out_stride, out_stride)
 
 
-@helper
+@routine(f"void({'int64,' * 9})")
 def mix_rows(
     form: int, count: int, weights: int, stride: int, matrix: int, rows: int, columns: int, out: int, out_stride: int
 ) -> None:

@@ -54,6 +54,15 @@ class Emitter:
     def load_scalar(self, address: ir.Value) -> ir.Value:
         return self.builder.load(self.builder.inttoptr(address, F32.as_pointer()))
 
+    def gather(self, base: ir.Value, indices: ir.Value) -> ir.Value:
+        """The floats at `base` that the bytes at `indices` name."""
+        builder, result = self.builder, ir.Constant(self.floats, ir.Undefined)
+        for lane in range(self.lanes):
+            index = builder.load(builder.inttoptr(builder.add(indices, I64(lane)), I8.as_pointer()))
+            value = self.load_scalar(builder.add(base, builder.mul(builder.zext(index, I64), I64(4))))
+            result = builder.insert_element(result, value, I32(lane))
+        return result
+
     def splat(self, scalar: ir.Value) -> ir.Value:
         first = self.builder.insert_element(ir.Constant(self.floats, ir.Undefined), scalar, I32(0))
         return self.builder.shuffle_vector(first, first, self.constant(0, I32))
@@ -129,6 +138,7 @@ def _instruction(signature: Any, emit: Callable[..., Any]) -> Any:
 
 load = _instruction(vector(address), Emitter.load)
 load_half = _instruction(vector(address), lambda emit, at: emit.widen_half(emit.load(at, I16)))
+gather = _instruction(vector(address, address), Emitter.gather)
 store = _instruction(types.void(address, vector), Emitter.store)
 splat = _instruction(vector(scalar), Emitter.splat)
 exp = _instruction(vector(vector), Emitter.exp)
@@ -140,6 +150,7 @@ largest = _instruction(
 # `floats(address)[i]` reads and writes single numbers.
 floats = _instruction(types.CPointer(scalar)(address), lambda emit, at: emit.builder.inttoptr(at, F32.as_pointer()))
 ints = _instruction(types.CPointer(types.int32)(address), lambda emit, at: emit.builder.inttoptr(at, I32.as_pointer()))
+pointer = _instruction(types.voidptr(address), lambda emit, at: emit.builder.inttoptr(at, I8.as_pointer()))
 
 
 def _define_operator(operation: Callable[..., Any], name: str) -> None:
@@ -150,7 +161,10 @@ def _define_operator(operation: Callable[..., Any], name: str) -> None:
 
     @overload(operation)
     def on_vectors(left: Any, right: Any) -> Any:
-        return (lambda left, right: apply(left, right)) if left == right == vector else None
+        def implementation(left: Any, right: Any) -> Any:
+            return apply(left, right)
+
+        return implementation if left == right == vector else None
 
 
 _define_operator(operator.add, "fadd")

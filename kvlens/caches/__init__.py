@@ -1,0 +1,20 @@
+"""KV caches for transformers models, named by specs such as `packed:4`."""
+
+from kvlens.caches.build import check_cache, make_cache, predict_bytes
+from kvlens.caches.feeding import prefill_in_chunks
+from kvlens.caches.registry import BACKENDS, unavailable_reason
+from kvlens.caches.size import cache_bytes
+from kvlens.caches.spec import CacheSpec, parse_spec, quote_path
+
+__all__ = [
+    "BACKENDS",
+    "CacheSpec",
+    "cache_bytes",
+    "check_cache",
+    "make_cache",
+    "parse_spec",
+    "predict_bytes",
+    "prefill_in_chunks",
+    "quote_path",
+    "unavailable_reason",
+]

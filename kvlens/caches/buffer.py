@@ -1,0 +1,68 @@
+"""Storage that grows in buckets, so that a new token is written in place."""
+
+import torch
+from torch import Tensor
+
+from kvlens.units import round_up
+
+
+class Buffer:
+    """A tensor [batch, heads, capacity, ...], of which the first `count` along axis 2 are in use."""
+
+    def __init__(self, bucket: int) -> None:
+        self.bucket = bucket
+        self.reserved = 0
+        self.count = 0
+        self.data = torch.empty(0, 0, 0)
+
+    @property
+    def used(self) -> Tensor:
+        return self.data.narrow(2, 0, self.count)
+
+    @property
+    def spare_bytes(self) -> int:
+        return self.data.nbytes - self.used.nbytes
+
+    def append(self, items: Tensor) -> None:
+        added = items.shape[2]
+        if self.count == 0 and not self._suits(items):
+            self.data = items.new_empty(*items.shape[:2], 0, *items.shape[3:])
+        if self.count + added > self.data.shape[2]:
+            self._move_to(self._capacity_for(self.count + added), self.used)
+        self.data.narrow(2, self.count, added).copy_(items)
+        self.count += added
+
+    def drop_oldest(self, count: int) -> None:
+        self.count -= count
+        kept, capacity = self.data.narrow(2, count, self.count), self._capacity_for(self.count)
+        if capacity == self.data.shape[2]:
+            self.used.copy_(kept.clone())  # the two overlap
+        else:
+            self._move_to(capacity, kept)
+
+    def select_rows(self, rows: Tensor) -> None:
+        if self.count:
+            with torch.inference_mode(False):
+                self.data = self.data[rows]
+
+    def clear(self) -> None:
+        self.count = 0
+        if self.reserved:
+            self.data.zero_()
+        else:
+            self.data = torch.empty(0, 0, 0)
+
+    def _suits(self, items: Tensor) -> bool:
+        data = self.data
+        same_shape = data.shape[:2] == items.shape[:2] and data.shape[3:] == items.shape[3:]
+        return same_shape and data.dtype == items.dtype and data.device == items.device
+
+    def _capacity_for(self, count: int) -> int:
+        return round_up(max(count, self.reserved), self.bucket)
+
+    def _move_to(self, capacity: int, kept: Tensor) -> None:
+        # A tensor made in inference mode could not be written to outside it, in a later chat turn.
+        with torch.inference_mode(False):
+            data = torch.empty(*kept.shape[:2], capacity, *kept.shape[3:], dtype=kept.dtype, device=kept.device)
+        data.narrow(2, 0, kept.shape[2]).copy_(kept)
+        self.data = data

@@ -1,0 +1,88 @@
+"""From a spec and a model to a cache. Choices by layer and sliding windows are composed here."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from kvlens.caches import bridge
+from kvlens.caches.backend import Workload
+from kvlens.caches.full import Full
+from kvlens.caches.fused import FusedLayer
+from kvlens.caches.layer import Layer
+from kvlens.caches.registry import unavailable_reason
+from kvlens.caches.scales import model_identity
+from kvlens.caches.spec import CacheSpec, parse_spec
+from kvlens.caches.window import WindowedLayer
+from kvlens.errors import InputError
+from kvlens.geometry import Geometry
+
+
+def make_cache(spec: str | CacheSpec, model: Any, *, reserve_tokens: int = 0) -> Cache:
+    """A transformers cache for `model(...)` and `model.generate(...)`.
+
+    With `reserve_tokens`, our own backends allocate for that many tokens at once, and `cache.reset()`
+    empties the storage and keeps it for the next run.
+    """
+    spec, geometry = parse_spec(spec), Geometry.from_config(model.config)
+    check_cache(spec, geometry, model=model)
+    layers = list(DynamicCache(config=model.config).layers)  # layers of other kinds stay as transformers has them
+    is_bridged = None
+    for shape in geometry.attention_layers:
+        backend = spec.for_layer(shape.index)
+        if type(layers[shape.index]) not in (DynamicLayer, DynamicSlidingWindowLayer):
+            if isinstance(backend, Full):
+                continue
+            raise InputError(
+                f"Layer {shape.index} of this model keeps more than keys and values in its cache "
+                f"({type(layers[shape.index]).__name__}), which {backend.name} cannot hold. Use full."
+            )
+        layer = backend.make_layer(shape)
+        if isinstance(layer, FusedLayer):
+            layer.is_bridged = is_bridged = is_bridged or bridge.connect(model)
+        layer.reserve(shape.tokens_needed(reserve_tokens))
+        layers[shape.index] = layer if shape.window is None else WindowedLayer(layer, shape.window)
+    return Cache(layers=layers)
+
+
+def check_cache(spec: CacheSpec, geometry: Geometry, workload: Workload | None = None, model: Any = None) -> None:
+    """Raise InputError unless the spec suits the geometry, and the workload and the weights if they are given."""
+    backend = spec.backend
+    if geometry.latent and not isinstance(backend, Full):
+        raise InputError(
+            "This model uses latent attention: it caches a compressed latent, not the keys and values "
+            f"that {backend.name} quantizes. Only full works with it."
+        )
+    if unknown := spec.named_layers - {shape.index for shape in geometry.attention_layers}:
+        raise InputError(
+            f"{spec} names layer {min(unknown)}, which is not an attention layer of this model. "
+            f"Its layers are 0 to {geometry.layer_count - 1}."
+        )
+    if backend.needs_library() and (reason := unavailable_reason(backend.name)):
+        raise InputError(reason)
+    backend.check_model(geometry, model_identity(model) if model is not None and spec.files else None)
+    if workload is not None and (obstacle := _obstacle(spec, geometry, workload)):
+        candidates = (replace(spec, backend=other) for other in backend.alternatives())
+        nearest = next((other for other in candidates if not _obstacle(other, geometry, workload)), None)
+        raise InputError(f"{spec} cannot run here: {obstacle}." + (f" The nearest that works is {nearest}." if nearest else ""))
+
+
+def _obstacle(spec: CacheSpec, geometry: Geometry, workload: Workload) -> str | None:
+    distinct = dict.fromkeys((spec.for_layer(shape.index), replace(shape, index=0)) for shape in geometry.attention_layers)
+    return next(filter(None, (backend.obstacle(shape, workload) for backend, shape in distinct)), None)
+
+
+def predict_bytes(spec: CacheSpec, geometry: Geometry, tokens: int, batch: int = 1, itemsize: int = 2) -> int:
+    """What the attention layers hold after one prefill, with arithmetic of `itemsize` bytes."""
+    return sum(
+        spec.for_layer(shape.index).predict_bytes(shape, batch, shape.tokens_needed(tokens), itemsize)
+        for shape in geometry.attention_layers
+    )
+
+
+def our_layers(cache: Cache) -> Iterator[Layer]:
+    for layer in cache.layers:
+        inner = layer.inner if isinstance(layer, WindowedLayer) else layer
+        if isinstance(inner, Layer):
+            yield inner

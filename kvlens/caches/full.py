@@ -1,0 +1,60 @@
+"""`full`: the reference."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvlens.caches.backend import Backend
+from kvlens.caches.layer import Layer
+from kvlens.geometry import LayerShape
+
+
+@dataclass(frozen=True)
+class Full(Backend):
+    """Keys and values as the model computed them, copied to a longer tensor at each step as
+    transformers' DynamicCache does."""
+
+    name = "full"
+    summary = "Unquantized, in the model's compute dtype"
+    widths = (32,)
+
+    def make_layer(self, shape: LayerShape) -> Layer:
+        return FullLayer()
+
+    def predict_bytes(self, shape: LayerShape, batch: int, tokens: int, itemsize: int) -> int:
+        return batch * tokens * shape.values_per_token * itemsize
+
+
+class FullLayer(Layer):
+    kernel = "copy, then float attention"
+    keys: Any
+    values: Any
+
+    @property
+    def held_tokens(self) -> int:
+        return self.keys.shape[-2] if self.is_initialized else 0
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if not self.is_initialized:
+            self.lazy_initialization(key_states, value_states)
+            self.keys, self.values = key_states[..., :0, :], value_states[..., :0, :]
+        keys, values = torch.cat([self.keys, key_states], -2), torch.cat([self.values, value_states], -2)
+        self.cumulative_length += key_states.shape[-2]
+        self.keys, self.values = keys, values
+        if self.keep_from:
+            kept = self.cumulative_length - self.keep_from
+            self.keys, self.values = keys[..., -kept:, :], values[..., -kept:, :]
+            if keys.shape[-2] > kept + 1:  # a view would hold on to the whole prompt
+                self.keys, self.values = self.keys.clone(), self.values.clone()
+        return keys, values
+
+    def select_rows(self, rows: Tensor) -> None:
+        self.keys, self.values = self.keys[rows], self.values[rows]
+
+    def drop_newest(self, count: int) -> None:
+        self.keys, self.values = self.keys[..., :-count, :], self.values[..., :-count, :]
+
+    def clear(self) -> None:
+        self.keys = self.values = None

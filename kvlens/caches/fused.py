@@ -1,0 +1,144 @@
+"""Layers that attention reads in their stored form, with no dequantized copy."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvlens.caches.buffer import Buffer
+from kvlens.caches.layer import Layer
+from kvlens.kernels import attention, attention_torch
+from kvlens.kernels.layout import MASKED, Blocks, Rows, Scoring
+from kvlens.kernels.quantize import saturate
+
+
+class Handle(NamedTuple):
+    """What `update` returns in place of keys and values. The new tokens are stored once the mask is known."""
+
+    layer: "FusedLayer"
+    keys: Tensor  # [batch, kv_heads, new tokens, key_dim]
+    values: Tensor
+    window: int | None = None
+
+    @property
+    def is_prefill(self) -> bool:
+        return self.layer.cumulative_length == self.keys.shape[-2]
+
+    @property
+    def first(self) -> int:
+        """The oldest position that the new tokens see."""
+        past = self.layer.cumulative_length - self.keys.shape[-2]
+        return 0 if self.window is None else max(0, past - self.window + 1)
+
+    def attend(self, query: Tensor, bias: Tensor | None, scale: float, softcap: float | None = None) -> Tensor:
+        """query [batch, heads, new tokens, key_dim] -> [batch, heads, new tokens, value_dim], float32."""
+        layer = self.layer
+        layer.append(self.keys, self.values, _real_new_tokens(bias))
+        scoring = Scoring(scale, softcap, self.first, bias, self.window)
+        output, layer.kernel = attention.attend(query, layer.stored_rows(), layer.stored_blocks(), scoring)
+        layer.settle(lambda: None if bias is None else (bias[:, 0] > MASKED).any(1))
+        return output
+
+    def to_tensors(self, real: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Keys and values for the model's own attention: exact at a prefill, else a dequantized copy."""
+        layer, keys, values = self.layer, self.keys, self.values
+        layer.append(keys, values, real)
+        if not self.is_prefill:
+            layer.kernel = Layer.kernel
+            keys, values = attention_torch.materialize(layer.stored_rows(), layer.stored_blocks(), self.first)
+        layer.settle(lambda: real)
+        return keys.to(self.keys.dtype), values.to(self.values.dtype)
+
+
+def _real_new_tokens(bias: Tensor | None) -> Tensor | None:
+    """Which of several new tokens are real: padding is hidden even from itself."""
+    if bias is None or bias.shape[2] == 1:
+        return None
+    return bias[:, 0, :, -bias.shape[2] :].diagonal(dim1=1, dim2=2) > MASKED
+
+
+class FusedLayer(Layer):
+    """Holds each token as a row of `storage_dtype`, divided by its head's scale if there are scales."""
+
+    kernel = "not yet run"
+
+    def __init__(self, storage_dtype: torch.dtype, bucket: int, scales: Tensor | None = None) -> None:
+        super().__init__()
+        self.storage_dtype = storage_dtype
+        self.scales = scales  # [2, kv_heads]
+        self.key_rows, self.value_rows = Buffer(bucket), Buffer(bucket)
+        self.is_bridged: Callable[[], bool] = bool  # False, until `make_cache` connects the model
+
+    def buffers(self) -> list[Buffer]:
+        return [self.key_rows, self.value_rows]
+
+    @property
+    def held_tokens(self) -> int:
+        return self.key_rows.count
+
+    @property
+    def quantized_tokens(self) -> int:
+        return self.held_tokens if self.storage_dtype.itemsize == 1 else 0
+
+    @property
+    def spare_bytes(self) -> int:
+        return sum(buffer.spare_bytes for buffer in self.buffers())
+
+    def reserve(self, tokens: int) -> None:
+        self.key_rows.reserved = self.value_rows.reserved = tokens
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        handle = self._receive(key_states, value_states)
+        return (handle, handle) if self.is_bridged() else handle.to_tensors()
+
+    def fill(self, keys: Tensor, values: Tensor) -> None:
+        self._receive(keys, values).to_tensors()
+
+    def _receive(self, keys: Tensor, values: Tensor) -> Handle:
+        if not self.is_initialized:
+            self.lazy_initialization(keys, values)
+            if self.scales is not None:
+                self.scales = self.scales.to(keys.device)
+        self.cumulative_length += keys.shape[-2]
+        return Handle(self, keys, values)
+
+    def append(self, keys: Tensor, values: Tensor, real: Tensor | None) -> None:
+        """Store new tokens. `real` [batch, newest positions] is false at padding, which is stored as zeros."""
+        for kind, (buffer, states) in enumerate(((self.key_rows, keys), (self.value_rows, values))):
+            if states.requires_grad:
+                states = states.detach()
+            if real is not None:
+                states = torch.where(real[:, None, -states.shape[2] :, None], states, 0.0)
+            if self.scales is not None:
+                states = states / self.scales[kind, :, None, None]
+            buffer.append(saturate(states, self.storage_dtype))
+
+    def settle(self, find_real: Callable[[], Tensor | None]) -> None:
+        """Tidy up after attention. `find_real` gives [batch, newest positions], and is called only if needed."""
+        expired = self.key_rows.count - (self.cumulative_length - self.keep_from)
+        # A bucket at a time, since dropping moves every row; but a prompt's excess goes at once.
+        if expired >= self.key_rows.bucket or (expired > 0 and self.key_rows.count == self.cumulative_length):
+            self._drop_oldest_rows(expired)
+
+    def _drop_oldest_rows(self, count: int) -> None:
+        self.key_rows.drop_oldest(count)
+        self.value_rows.drop_oldest(count)
+
+    def stored_rows(self) -> Rows:
+        count = self.key_rows.count
+        return Rows(self.key_rows.data, self.value_rows.data, count, self.cumulative_length - count, self.scales)
+
+    def stored_blocks(self) -> Blocks | None:
+        return None
+
+    def select_rows(self, rows: Tensor) -> None:
+        self.key_rows.select_rows(rows)
+        self.value_rows.select_rows(rows)
+
+    def drop_newest(self, count: int) -> None:
+        self.key_rows.count = self.value_rows.count = max(0, self.key_rows.count - count)
+
+    def clear(self) -> None:
+        for buffer in self.buffers():
+            buffer.clear()

@@ -1,0 +1,109 @@
+"""The few operations that all our cache layers share, on top of transformers' own."""
+
+from abc import abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import CacheLayerMixin
+
+from kvlens.errors import InputError
+
+
+class Layer(CacheLayerMixin):
+    """One attention layer's cache.
+
+    `update` returns every token that is held, or a handle for the attention bridge. A layer may
+    drop the tokens before `keep_from` when that suits it; a sliding window moves that mark.
+    """
+
+    is_sliding = False
+    is_croppable = True
+    supports_early_init = False
+
+    kernel = "dequantize, then float attention"
+    cumulative_length = 0
+    keep_from = 0
+
+    @property
+    @abstractmethod
+    def held_tokens(self) -> int: ...
+
+    @property
+    def quantized_tokens(self) -> int:
+        """Tokens held in fewer than 16 bits."""
+        return 0
+
+    @property
+    def spare_bytes(self) -> int:
+        return 0
+
+    def steps_until_flush(self) -> int | None:
+        """Steps up to and including the next that quantizes a batch of tokens; None if none ever does."""
+        return None
+
+    def reserve(self, tokens: int) -> None:
+        """Allocate for this many tokens at once, and keep that storage over `reset`, if the backend can."""
+
+    def fill(self, keys: Tensor, values: Tensor) -> None:
+        """Take in an unpadded prompt's keys and values, as a prefill through the model would."""
+        self.update(keys, values)
+
+    @abstractmethod
+    def select_rows(self, rows: Tensor) -> None:
+        """Keep these rows of the batch, in this order; a row may come more than once."""
+
+    @abstractmethod
+    def drop_newest(self, count: int) -> None: ...
+
+    @abstractmethod
+    def clear(self) -> None: ...
+
+    # transformers' interface, in terms of the above
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        self.dtype, self.device, self.rows = key_states.dtype, key_states.device, len(key_states)
+        self.is_initialized = True
+
+    def get_seq_length(self) -> int:
+        return self.cumulative_length
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.cumulative_length + query_length, 0
+
+    def get_max_length(self) -> int:
+        return -1
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_select_indices(self, indices: Any) -> None:
+        if self.is_initialized:
+            rows = torch.arange(self.rows, device=self.device)[torch.as_tensor(indices, device=self.device)]
+            self.select_rows(rows)
+            self.rows = len(rows)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if self.is_initialized:
+            self.batch_select_indices(torch.arange(self.rows).repeat_interleave(repeats))
+
+    def crop(self, tokens_to_remove: int) -> None:
+        count = tokens_cropped(tokens_to_remove, self.cumulative_length)
+        if count == self.cumulative_length:
+            self.reset()
+        elif count > self.held_tokens:
+            raise InputError(f"Cannot crop {count} tokens: the layer holds only {self.held_tokens}.")
+        elif count:
+            self.drop_newest(count)
+            self.cumulative_length -= count
+
+    def reset(self) -> None:
+        self.clear()
+        self.cumulative_length = self.keep_from = 0
+        self.is_initialized = False
+
+
+def tokens_cropped(argument: int, length: int) -> int:
+    """`crop(-n)` removes n tokens. A positive number is the length to keep, as older transformers has it."""
+    argument = int(argument)
+    return min(-argument, length) if argument <= 0 else max(0, length - argument)

@@ -1,0 +1,179 @@
+"""The storage behind `packed`: exact sinks, then quantized blocks, then the exact newest tokens."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvlens.caches.buffer import Buffer
+from kvlens.caches.fused import FusedLayer
+from kvlens.kernels.hadamard import hadamard
+from kvlens.kernels.layout import Blocks
+from kvlens.kernels.quantize import quantize_keys, quantize_values
+from kvlens.units import ceil_div
+
+TOKENS_A_PASS = 1024  # bounds the quantizer's float32 temporaries on a long prompt
+
+
+@dataclass(frozen=True)
+class Recipe:
+    key_bits: int
+    value_bits: int
+    group: int
+    window: int
+    sinks: int
+    keys_per_channel: bool
+    mixed: bool
+    rotate: bool
+    refit: bool
+
+
+class PackedLayer(FusedLayer):
+    def __init__(self, recipe: Recipe, bucket: int) -> None:
+        super().__init__(torch.float16, bucket)
+        self.recipe = recipe
+        parts = ["key_codes", "key_grids", "value_codes", "value_grids", "spans"] + ["key_order"] * recipe.mixed
+        self.parts = {name: Buffer(ceil_div(bucket, recipe.group)) for name in parts}
+        self.block_starts: list[int] = []  # `spans` on the host, so that a GPU is never waited for
+        self.sinks: tuple[Tensor, Tensor, Tensor] | None = None  # keys, values, positions
+
+    def buffers(self) -> list[Buffer]:
+        return [*super().buffers(), *self.parts.values()]
+
+    @property
+    def held_tokens(self) -> int:
+        return self.cumulative_length - self.block_starts[0] if self.block_starts else self.key_rows.count
+
+    @property
+    def quantized_tokens(self) -> int:
+        if self.sinks is None or not self.block_starts:
+            return 0
+        exact_sinks = int((self.sinks[2][0] >= self.block_starts[0]).sum())
+        return self.held_tokens - self.key_rows.count - exact_sinks
+
+    def steps_until_flush(self) -> int:
+        return self.recipe.window + self.recipe.group - self.key_rows.count
+
+    def reserve(self, tokens: int) -> None:
+        super().reserve(min(tokens, self.recipe.window + self.recipe.group))
+        for buffer in self.parts.values():
+            buffer.reserved = max(0, tokens - self.recipe.window) // self.recipe.group
+
+    def stored_blocks(self) -> Blocks | None:
+        if self.sinks is None or not self.block_starts:
+            return None
+        recipe, parts = self.recipe, self.parts
+        return Blocks(
+            parts["key_codes"].data,
+            parts["key_grids"].data,
+            parts["value_codes"].data,
+            parts["value_grids"].data,
+            parts["key_order"].data if recipe.mixed else None,
+            parts["spans"].data,
+            len(self.block_starts),
+            recipe.key_bits,
+            recipe.value_bits,
+            recipe.keys_per_channel,
+            self._rotation(),
+            *self.sinks,
+        )
+
+    def _rotation(self) -> Tensor | None:
+        return hadamard(self.value_rows.data.shape[-1], self.device) if self.recipe.rotate else None
+
+    def settle(self, find_real: Callable[[], Tensor | None]) -> None:
+        if self.keep_from:
+            self._forget_expired()
+        group = self.recipe.group
+        ready = max(0, self.key_rows.count - self.recipe.window) // group * group
+        if not ready:
+            return
+        real = torch.ones(self.rows, self.key_rows.count, dtype=torch.bool, device=self.device)
+        if (known := find_real()) is not None:
+            overlap = min(known.shape[1], real.shape[1])
+            real[:, -overlap:] = known[:, -overlap:]
+        for first in range(0, ready, TOKENS_A_PASS):
+            part = slice(first, min(ready, first + TOKENS_A_PASS))
+            position = self.cumulative_length - self.key_rows.count + first
+            self._quantize(self.key_rows.data[:, :, part], self.value_rows.data[:, :, part], real[:, part], position)
+        self._drop_oldest_rows(ready)
+
+    def _forget_expired(self) -> None:
+        rows_start = self.cumulative_length - self.key_rows.count
+        if self.block_starts:
+            expired = sum(end <= self.keep_from for end in [*self.block_starts[1:], rows_start])
+            if expired:
+                del self.block_starts[:expired]
+                for buffer in self.parts.values():
+                    buffer.drop_oldest(expired)
+        if rows_start < self.keep_from:
+            self._drop_oldest_rows(self.keep_from - rows_start)
+
+    def _quantize(self, keys: Tensor, values: Tensor, real: Tensor, position: int) -> None:
+        recipe = self.recipe
+        counted = real & ~self._take_sinks(keys, values, real, position)
+        counted = counted.unflatten(1, (-1, recipe.group))[:, None]  # [batch, 1, blocks, group]
+        keys, values = (states.float().unflatten(2, (-1, recipe.group)) for states in (keys, values))
+        key_codes, key_grids, key_order = quantize_keys(
+            keys, counted, recipe.key_bits, per_channel=recipe.keys_per_channel, mixed=recipe.mixed, refit=recipe.refit
+        )
+        value_codes, value_grids = quantize_values(
+            values, counted, recipe.value_bits, rotation=self._rotation(), refit=recipe.refit
+        )
+        end = position + real.shape[1]
+        starts = torch.arange(position, end, recipe.group, dtype=torch.int32, device=self.device)
+        spans = torch.stack([starts, torch.full_like(starts, recipe.group)], dim=1)[None, None]
+        made = (key_codes, key_grids, value_codes, value_grids, spans, key_order)
+        for buffer, items in zip(self.parts.values(), made, strict=False):
+            if items is not None:
+                buffer.append(items)
+        self.block_starts += range(position, end, recipe.group)
+
+    def _take_sinks(self, keys: Tensor, values: Tensor, real: Tensor, position: int) -> Tensor:
+        """Copy each row's first real tokens aside, wherever its padding ends. Returns where they were."""
+        count = self.recipe.sinks
+        if self.sinks is None:
+            self.sinks = (
+                keys.new_zeros(*keys.shape[:2], count, keys.shape[3]),
+                values.new_zeros(*values.shape[:2], count, values.shape[3]),
+                torch.full((self.rows, count), -1, dtype=torch.int32, device=self.device),
+            )
+        if not count:
+            return torch.zeros_like(real)
+        sink_keys, sink_values, positions = self.sinks
+        rank = real.cumsum(1) + (positions >= 0).sum(1, keepdim=True) - 1  # among the row's real tokens
+        matches = real[:, None] & (rank[:, None] == torch.arange(count, device=self.device)[:, None])
+        found, token = matches.to(torch.uint8).max(-1)  # [batch, sinks]
+        found = found.bool()
+
+        def updated(old: Tensor, states: Tensor) -> Tensor:
+            return torch.where(found[:, None, :, None], states.gather(2, token[:, None, :, None].expand_as(old)), old)
+
+        positions = torch.where(found, (token + position).int(), positions)
+        self.sinks = (updated(sink_keys, keys).contiguous(), updated(sink_values, values).contiguous(), positions)
+        return matches.any(1)
+
+    def select_rows(self, rows: Tensor) -> None:
+        super().select_rows(rows)
+        for name, buffer in self.parts.items():
+            if name != "spans":  # the same for all rows
+                buffer.select_rows(rows)
+        if self.sinks is not None:
+            self.sinks = (self.sinks[0][rows], self.sinks[1][rows], self.sinks[2][rows])
+
+    def drop_newest(self, count: int) -> None:
+        """A cut inside a block leaves that block short, so that its tokens are not quantized again."""
+        length, cuts_blocks = self.cumulative_length - count, count > self.key_rows.count
+        super().drop_newest(count)
+        if cuts_blocks and self.sinks is not None:
+            self.block_starts = [start for start in self.block_starts if start < length]
+            for buffer in self.parts.values():
+                buffer.count = len(self.block_starts)
+            if self.block_starts:
+                self.parts["spans"].used[0, 0, -1, 1] = length - self.block_starts[-1]
+            self.sinks = (*self.sinks[:2], torch.where(self.sinks[2] < length, self.sinks[2], -1))
+
+    def clear(self) -> None:
+        super().clear()
+        self.block_starts, self.sinks = [], None

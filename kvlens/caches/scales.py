@@ -1,0 +1,59 @@
+"""Calibration files for FP8: the largest keys and values seen in each layer and head."""
+
+import hashlib
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from kvlens.errors import InputError, describe_invalid
+from kvlens.textfiles import read_json_object, write_atomically
+
+Magnitudes = list[Annotated[float, Field(ge=0, le=1e38)]]  # one for each KV head
+
+
+class LayerMaxima(BaseModel):
+    keys: Magnitudes
+    values: Magnitudes
+
+
+class Calibration(BaseModel):
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
+    schema_version: Literal[1] = Field(default=1, alias="schema")
+    kind: Literal["scales"] = "scales"
+    model: str
+    identity: str
+    prompts: int
+    tokens: int
+    layers: dict[int, LayerMaxima]
+
+    def save(self, path: str | Path) -> None:
+        write_atomically(path, self.model_dump_json(indent=1) + "\n")
+
+
+def load_calibration(path: str | Path) -> Calibration:
+    name = Path(path).name
+    document = read_json_object(path)
+    if document.get("kind") != "scales":
+        raise InputError(f"{name} holds no KV Lens scales. Make them with `kvlens calibrate`.")
+    if isinstance(version := document.get("schema"), int) and version > 1:
+        raise InputError(f"{name} was saved by a newer KV Lens (format {version}). Upgrade to use it.")
+    try:
+        return Calibration.model_validate(document)
+    except ValidationError as error:
+        raise InputError(f"{name} is damaged ({describe_invalid(error)}). Run `kvlens calibrate` again.") from error
+
+
+def model_identity(model: Any) -> str:
+    """A fingerprint of the weights that does not depend on the model's name, place or loading dtype.
+
+    It hashes the signs of a sample of each matrix: rounding keeps them, and training flips some.
+    """
+    digest = hashlib.sha256()
+    for name, weight in sorted(model.named_parameters()):
+        if weight.ndim >= 2 and not weight.is_meta:
+            sample = weight.detach().flatten()[:: max(1, weight.numel() // 4096)]
+            digest.update(name.encode() + torch.signbit(sample).cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,181 @@
+"""The cache spec: `backend[:bits][,option=value]...`, and its one canonical form."""
+
+import difflib
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from kvlens.caches.backend import Backend, Bits, Option
+from kvlens.caches.full import Full
+from kvlens.caches.registry import BACKENDS
+from kvlens.errors import InputError
+
+MAX_SPEC_LENGTH = 4096
+_LAYER_OPTIONS = ("allowlist", "blocklist", "layer_bits")
+_SWITCHES = {"on": True, "true": True, "yes": True, "1": True, "off": False, "false": False, "no": False, "0": False}
+# name = a value in quotes (a quote inside is doubled), or everything up to the next comma
+_SETTING = re.compile(r"""([^=,]*)=\s*(?:"((?:[^"]|"")*)"\s*|'((?:[^']|'')*)'\s*|([^,]*))(?:,|$)""")
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """A backend's settings, and the layers that they apply to. Other layers stay `full`."""
+
+    backend: Backend
+    allowlist: frozenset[int] | None = None
+    blocklist: frozenset[int] = frozenset()
+    layer_bits: tuple[tuple[int, Bits], ...] = ()  # sorted by layer
+
+    @property
+    def files(self) -> list[str]:
+        return self.backend.files()
+
+    @property
+    def named_layers(self) -> set[int]:
+        return {*(self.allowlist or ()), *self.blocklist, *dict(self.layer_bits)}
+
+    def for_layer(self, index: int) -> Backend:
+        if index in self.blocklist or (self.allowlist is not None and index not in self.allowlist):
+            return Full(Bits(32, 32))
+        bits = dict(self.layer_bits).get(index)
+        return self.backend if bits is None else replace(self.backend, bits=bits)
+
+    def __str__(self) -> str:
+        backend = self.backend
+        parts = [f"{backend.name}:{backend.bits}" if len(backend.widths) > 1 else backend.name]
+        for name, option in backend.options().items():
+            if (value := getattr(backend, name)) != option.default:
+                parts.append(f"{name}={_format_value(value, option)}")
+        if self.allowlist is not None:
+            parts.append(f"allowlist={'+'.join(format_ranges(self.allowlist))}")
+        if self.blocklist:
+            parts.append(f"blocklist={'+'.join(format_ranges(self.blocklist))}")
+        if self.layer_bits:
+            runs = groupby(self.layer_bits, key=lambda item: item[1])
+            items = [f"{span}:{bits}" for bits, run in runs for span in format_ranges(layer for layer, _ in run)]
+            parts.append(f"layer_bits={'+'.join(items)}")
+        return ",".join(parts)
+
+
+def parse_spec(spec: "str | CacheSpec") -> CacheSpec:
+    if isinstance(spec, CacheSpec):
+        return spec
+    if not isinstance(spec, str) or len(spec) > MAX_SPEC_LENGTH:
+        raise InputError(f"A cache spec is a text such as packed:4, of at most {MAX_SPEC_LENGTH} characters.")
+    head, _, tail = spec.partition(",")
+    name, colon, width = _squeeze(head).partition(":")
+    if name not in BACKENDS:
+        raise InputError(f"Unknown cache backend {name!r}.{_hint(name, BACKENDS)}")
+    kind = BACKENDS[name]
+    if colon and kind is Full:
+        raise InputError("full has no bit width: it follows the model's compute dtype. Use full, or half for 16 bits.")
+    bits = _parse_bits(width) if colon else Bits(kind.widths[0], kind.widths[0])
+
+    options, settings = kind.options(), {}
+    for key, value in _settings(tail):
+        if key in settings:
+            raise InputError(f"The option {key} is given twice. Give it once.")
+        if key not in options and key not in _LAYER_OPTIONS:
+            raise InputError(f"{name} has no option {key!r}.{_hint(key, [*options, *_LAYER_OPTIONS])}")
+        settings[key] = _parse_value(key, value, options[key]) if key in options else _squeeze(value)
+    allowlist, blocklist, layer_bits = (settings.pop(key, None) for key in _LAYER_OPTIONS)
+    backend = kind(bits, **settings)
+    return CacheSpec(
+        backend,
+        None if allowlist is None else _parse_layers(allowlist),
+        frozenset() if blocklist is None else _parse_layers(blocklist),
+        () if layer_bits is None else _parse_layer_bits(layer_bits, backend),
+    )
+
+
+def quote_path(path: str | Path) -> str:
+    """A file's path as the value of an option."""
+    text = str(path)
+    needs_quotes = "," in text or text != text.strip() or text.startswith(('"', "'"))
+    return '"' + text.replace('"', '""') + '"' if needs_quotes else text
+
+
+def format_ranges(layers: Iterable[int]) -> list[str]:
+    """0, 1, 2, 5 -> ["0-2", "5"]"""
+    runs = [[layer for _, layer in run] for _, run in groupby(enumerate(sorted(layers)), lambda at: at[1] - at[0])]
+    return [str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs]
+
+
+def _squeeze(text: str) -> str:
+    return "".join(text.split()).lower()
+
+
+def _hint(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return (f" Did you mean {close[0]}?" if close else "") + f" Choose from {', '.join(known)}."
+
+
+def _settings(text: str) -> Iterator[tuple[str, str]]:
+    while text.strip():
+        match = _SETTING.match(text)
+        if match is None:
+            raise InputError(f"Cannot read {text.split(',')[0].strip()!r}. Write option=value, and join lists with +.")
+        key, double, single, bare = match.groups()
+        if bare is not None:
+            yield _squeeze(key), bare.strip()
+        else:
+            yield _squeeze(key), single.replace("''", "'") if double is None else double.replace('""', '"')
+        text = text[match.end() :]
+
+
+def _parse_bits(text: str) -> Bits:
+    match = re.fullmatch(r"(\d{1,3})|k(\d{1,3})v(\d{1,3})", text, re.ASCII)
+    if match is None:
+        raise InputError(f"Cannot read the bit width {text!r}. Write a number such as 4, or k4v2.")
+    return Bits(int(match[1] or match[2]), int(match[1] or match[3]))
+
+
+def _parse_value(name: str, typed: str, option: Option) -> Any:
+    text = _squeeze(typed)
+    if option.is_file:
+        if not text:
+            raise InputError(f"{name} is empty. Give {option.help}.")
+        return text if text in (option.choices or ()) else typed
+    if option.kind is bool:
+        if text not in _SWITCHES:
+            raise InputError(f"{name} must be on or off, not {typed!r}.")
+        return _SWITCHES[text]
+    value = int(text) if re.fullmatch(r"-?\d{1,9}", text, re.ASCII) else text
+    if option.choices is not None:
+        if value not in option.choices:
+            raise InputError(f"{name} must be one of {', '.join(map(str, option.choices))}, not {typed!r}.")
+    elif not isinstance(value, int) or not option.limits[0] <= value <= option.limits[1]:
+        raise InputError(f"{name} must be a whole number from {option.limits[0]} to {option.limits[1]}, not {typed!r}.")
+    return value
+
+
+def _format_value(value: Any, option: Option) -> str:
+    if option.kind is bool:
+        return "on" if value else "off"
+    return quote_path(value) if option.is_file else str(value)
+
+
+def _parse_layers(text: str) -> frozenset[int]:
+    layers: set[int] = set()
+    for item in text.split("+"):
+        match = re.fullmatch(r"(\d{1,3})(?:-(\d{1,3}))?", item, re.ASCII)
+        if match is None or int(match[2] or match[1]) < int(match[1]):
+            raise InputError(f"Cannot read the layers {item!r}. Write numbers from 0 and ranges, such as 0+4-7.")
+        layers.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return frozenset(layers)
+
+
+def _parse_layer_bits(text: str, backend: Backend) -> tuple[tuple[int, Bits], ...]:
+    chosen: dict[int, Bits] = {}
+    for item in text.split("+"):
+        layers, colon, width = item.partition(":")
+        if not colon:
+            raise InputError(f"Cannot read {item!r} in layer_bits. Write layers:bits, such as 0-3:8+29:k4v2.")
+        bits = replace(backend, bits=_parse_bits(width)).bits  # the backend refuses a width that it lacks
+        for layer in _parse_layers(layers):
+            if chosen.setdefault(layer, bits) != bits:
+                raise InputError(f"layer_bits gives layer {layer} two widths. Give it one.")
+    return tuple(sorted(chosen.items()))
