@@ -85,7 +85,9 @@ def _layer_shape(index: int, kind: str, config: Any) -> LayerShape:
     if getattr(config, "kv_lora_rank", None):
         return LayerShape(index, 1, config.kv_lora_rank, config.qk_rope_head_dim, window)
     key_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return LayerShape(index, _kv_heads(config), key_dim, getattr(config, "v_head_dim", None) or key_dim, window)
+    return LayerShape(
+        index, _kv_heads(config), key_dim, getattr(config, "v_head_dim", None) or key_dim, window
+    )
 
 
 def _kv_heads(config: Any) -> int:

@@ -29,7 +29,9 @@ def read_text(path: str | Path) -> str:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     if len(data) > MAX_FILE_BYTES:
-        raise InputError(f"{path.name} is over the limit of {format_bytes(MAX_FILE_BYTES)}. Use a smaller file.")
+        raise InputError(
+            f"{path.name} is over the limit of {format_bytes(MAX_FILE_BYTES)}. Use a smaller file."
+        )
     text = _decode(data)
     if text is None:
         raise InputError(f"{path.name} is not a plain text file. Save it as text (UTF-8) and try again.")

@@ -29,7 +29,9 @@ class Option:
 
 def option(default: Any, help: str, *, kind: type | None = None, **details: Any) -> Any:
     """A dataclass field that the spec grammar can set."""
-    return field(default=default, metadata={"option": Option(default, help, kind or type(default), **details)})
+    return field(
+        default=default, metadata={"option": Option(default, help, kind or type(default), **details)}
+    )
 
 
 def bucket_option() -> Any:
@@ -63,7 +65,9 @@ class Backend(ABC):
             if width not in self.widths:
                 nearest = min(self.widths, key=lambda offered: abs(offered - width))
                 offered = ", ".join(map(str, self.widths))
-                raise InputError(f"{self.name} has no {width}-bit form (it has {offered}). Use {self.name}:{nearest}.")
+                raise InputError(
+                    f"{self.name} has no {width}-bit form (it has {offered}). Use {self.name}:{nearest}."
+                )
 
     @classmethod
     def options(cls) -> dict[str, Option]:

@@ -37,10 +37,14 @@ def _modeling_module(model: Any) -> str:
     return next((kind for kind in modules if "Attention" in kind.__name__), type(model)).__module__
 
 
-def _attention(original: str, module: Any, query: Tensor, key: Any, value: Any, attention_mask: Any, **kwargs: Any) -> Any:
+def _attention(
+    original: str, module: Any, query: Tensor, key: Any, value: Any, attention_mask: Any, **kwargs: Any
+) -> Any:
     mask = attention_mask
     if isinstance(key, Handle):
-        wants_more = kwargs.get("output_attentions") or any(kwargs.get(name) is not None for name in _FEATURES_WE_LACK)
+        wants_more = kwargs.get("output_attentions") or any(
+            kwargs.get(name) is not None for name in _FEATURES_WE_LACK
+        )
         if key.is_prefill or wants_more:
             key, value = key.to_tensors(None if mask is None else _visible(mask[:, 0]).any(1))
         else:

@@ -63,6 +63,8 @@ class Buffer:
     def _move_to(self, capacity: int, kept: Tensor) -> None:
         # A tensor made in inference mode could not be written to outside it, in a later chat turn.
         with torch.inference_mode(False):
-            data = torch.empty(*kept.shape[:2], capacity, *kept.shape[3:], dtype=kept.dtype, device=kept.device)
+            data = torch.empty(
+                *kept.shape[:2], capacity, *kept.shape[3:], dtype=kept.dtype, device=kept.device
+            )
         data.narrow(2, 0, kept.shape[2]).copy_(kept)
         self.data = data

@@ -27,7 +27,9 @@ def make_cache(spec: str | CacheSpec, model: Any, *, reserve_tokens: int = 0) ->
     """
     spec, geometry = parse_spec(spec), Geometry.from_config(model.config)
     check_cache(spec, geometry, model=model)
-    layers = list(DynamicCache(config=model.config).layers)  # layers of other kinds stay as transformers has them
+    layers = list(
+        DynamicCache(config=model.config).layers
+    )  # layers of other kinds stay as transformers has them
     is_bridged = None
     for shape in geometry.attention_layers:
         backend = spec.for_layer(shape.index)
@@ -46,7 +48,9 @@ def make_cache(spec: str | CacheSpec, model: Any, *, reserve_tokens: int = 0) ->
     return Cache(layers=layers)
 
 
-def check_cache(spec: CacheSpec, geometry: Geometry, workload: Workload | None = None, model: Any = None) -> None:
+def check_cache(
+    spec: CacheSpec, geometry: Geometry, workload: Workload | None = None, model: Any = None
+) -> None:
     """Raise InputError unless the spec suits the geometry, and the workload and the weights if they are given."""
     backend = spec.backend
     if geometry.latent and not isinstance(backend, Full):
@@ -65,11 +69,16 @@ def check_cache(spec: CacheSpec, geometry: Geometry, workload: Workload | None =
     if workload is not None and (obstacle := _obstacle(spec, geometry, workload)):
         candidates = (replace(spec, backend=other) for other in backend.alternatives())
         nearest = next((other for other in candidates if not _obstacle(other, geometry, workload)), None)
-        raise InputError(f"{spec} cannot run here: {obstacle}." + (f" The nearest that works is {nearest}." if nearest else ""))
+        raise InputError(
+            f"{spec} cannot run here: {obstacle}."
+            + (f" The nearest that works is {nearest}." if nearest else "")
+        )
 
 
 def _obstacle(spec: CacheSpec, geometry: Geometry, workload: Workload) -> str | None:
-    distinct = dict.fromkeys((spec.for_layer(shape.index), replace(shape, index=0)) for shape in geometry.attention_layers)
+    distinct = dict.fromkeys(
+        (spec.for_layer(shape.index), replace(shape, index=0)) for shape in geometry.attention_layers
+    )
     return next(filter(None, (backend.obstacle(shape, workload) for backend, shape in distinct)), None)
 
 

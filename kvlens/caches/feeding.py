@@ -24,13 +24,21 @@ def prefill_in_chunks(
     last = input_ids.shape[1] - 1
     for start in range(cache.get_seq_length(), last, chunk_tokens):
         end = min(start + chunk_tokens, last)
-        call_model(model, input_ids[:, start:end], cache, attention_mask=mask[:, :end], position_ids=positions[:, start:end])
+        call_model(
+            model,
+            input_ids[:, start:end],
+            cache,
+            attention_mask=mask[:, :end],
+            position_ids=positions[:, start:end],
+        )
 
 
 def call_model(model: Any, input_ids: Tensor, cache: Cache, logits_to_keep: int = 1, **inputs: Any) -> Tensor:
     """Logits [batch, logits_to_keep, vocabulary], whichever name this transformers gives the cache."""
     inputs[cache_argument(type(model))] = cache
-    return model(input_ids, use_cache=True, logits_to_keep=logits_to_keep, **inputs).logits[:, -logits_to_keep:]
+    return model(input_ids, use_cache=True, logits_to_keep=logits_to_keep, **inputs).logits[
+        :, -logits_to_keep:
+    ]
 
 
 @functools.cache

@@ -33,7 +33,9 @@ class Fp8(Backend):
     widths = (8,)
     install = 'pip install --upgrade "transformers>=5.27", or use fp8,scales=unit'
 
-    scales: str = option("", "a file from `kvlens calibrate`, or `unit` for no scaling", choices=(UNIT,), is_file=True)
+    scales: str = option(
+        "", "a file from `kvlens calibrate`, or `unit` for no scaling", choices=(UNIT,), is_file=True
+    )
     format: str = option("e4m3", "exponent and mantissa bits", choices=tuple(_DTYPES))
     pow2: bool = option(False, "round calibrated scales up to a power of two")
     bucket: int = bucket_option()
@@ -43,7 +45,9 @@ class Fp8(Backend):
         if self.pow2 and not self.files():
             raise InputError("pow2 rounds calibrated scales. Add scales=FILE, or leave pow2 out.")
         if self.is_stock and self.bucket != self.options()["bucket"].default:
-            raise InputError("transformers' fp8 layer has no buckets. Add scales=unit or scales=FILE for ours.")
+            raise InputError(
+                "transformers' fp8 layer has no buckets. Add scales=unit or scales=FILE for ours."
+            )
 
     @property
     def is_stock(self) -> bool:
@@ -62,7 +66,9 @@ class Fp8(Backend):
     def check_model(self, geometry: Geometry, model_identity: str | None) -> None:
         if not self.files():
             return
-        heads = {index: (len(layer.keys), len(layer.values)) for index, layer in self.calibration.layers.items()}
+        heads = {
+            index: (len(layer.keys), len(layer.values)) for index, layer in self.calibration.layers.items()
+        }
         fits = heads == {shape.index: (shape.kv_heads,) * 2 for shape in geometry.attention_layers}
         if not fits or model_identity not in (None, self.calibration.identity):
             raise InputError(
@@ -104,7 +110,9 @@ class StockFp8Layer(Layer):
     def quantized_tokens(self) -> int:
         return self.held_tokens
 
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
         self.lazy_initialization(key_states, value_states)
         keys, values = self.stock.update(key_states.detach(), value_states.detach())
         self.cumulative_length += key_states.shape[-2]

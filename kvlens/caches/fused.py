@@ -31,7 +31,9 @@ class Handle(NamedTuple):
         past = self.layer.cumulative_length - self.keys.shape[-2]
         return 0 if self.window is None else max(0, past - self.window + 1)
 
-    def attend(self, query: Tensor, bias: Tensor | None, scale: float, softcap: float | None = None) -> Tensor:
+    def attend(
+        self, query: Tensor, bias: Tensor | None, scale: float, softcap: float | None = None
+    ) -> Tensor:
         """query [batch, heads, new tokens, key_dim] -> [batch, heads, new tokens, value_dim], float32."""
         layer = self.layer
         layer.append(self.keys, self.values, _real_new_tokens(bias))
@@ -127,7 +129,9 @@ class FusedLayer(Layer):
 
     def stored_rows(self) -> Rows:
         count = self.key_rows.count
-        return Rows(self.key_rows.data, self.value_rows.data, count, self.cumulative_length - count, self.scales)
+        return Rows(
+            self.key_rows.data, self.value_rows.data, count, self.cumulative_length - count, self.scales
+        )
 
     def stored_blocks(self) -> Blocks | None:
         return None

@@ -36,7 +36,10 @@ class Hqq(GroupwiseBackend):
 
     def axes(self) -> tuple[int, int]:
         usual = 0 if self.bits.keys == 3 else 1
-        return (usual if self.axis_key is None else self.axis_key, usual if self.axis_value is None else self.axis_value)
+        return (
+            usual if self.axis_key is None else self.axis_key,
+            usual if self.axis_value is None else self.axis_value,
+        )
 
     def grouped_count(self, axis: int, batch: int, heads: int, tokens: int, dim: int) -> tuple[int, str]:
         return batch * heads * tokens * dim, "batch × KV heads × tokens × head size"
@@ -50,7 +53,9 @@ class Hqq(GroupwiseBackend):
         if 0 not in self.axes():
             return []
         reason = "HQQ packs 3 bits only on axis 0" if self.bits.keys == 3 else "This is HQQ on axis 0"
-        return [f"{reason}, where a group strides across heads and tokens, and the error grows with each flush."]
+        return [
+            f"{reason}, where a group strides across heads and tokens, and the error grows with each flush."
+        ]
 
     def make_layer(self, shape: LayerShape) -> Layer:
         return HqqLayer(self, shape)

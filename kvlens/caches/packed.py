@@ -27,7 +27,9 @@ class Packed(Backend):
     group: int = option(64, "tokens quantized together", choices=(16, 32, 64, 128, 256))
     window: int = option(32, "the newest tokens, kept exact")
     sinks: int = option(4, "the first tokens, kept exact", limits=(0, 64))
-    keys: str = option("channel", "one grid for each key channel, or for each token", choices=("channel", "token"))
+    keys: str = option(
+        "channel", "one grid for each key channel, or for each token", choices=("channel", "token")
+    )
     mix: bool = option(True, "a bit more for the key channels that vary most, a bit less for the calmest")
     rotate: bool = option(True, "spread the values' outliers with a Hadamard rotation")
     refit: bool = option(True, "fit each scale and zero by least squares")
@@ -52,7 +54,9 @@ class Packed(Backend):
 
     def obstacle(self, shape: LayerShape, workload: Workload) -> str | None:
         if self.recipe().mixed and shape.key_dim > 256:
-            return "mixed widths number the key channels in one byte, and this model has over 256; add mix=off"
+            return (
+                "mixed widths number the key channels in one byte, and this model has over 256; add mix=off"
+            )
         return None
 
     def predict_bytes(self, shape: LayerShape, batch: int, tokens: int, itemsize: int) -> int:
@@ -68,4 +72,7 @@ class Packed(Backend):
         )
         capacity = round_up(blocks, ceil_div(self.bucket, group))
         positions = 8 * capacity + (4 * batch * self.sinks if blocks else 0)
-        return batch * (shape.kv_heads * capacity * block_bytes + 2 * exact_tokens * shape.values_per_token) + positions
+        return (
+            batch * (shape.kv_heads * capacity * block_bytes + 2 * exact_tokens * shape.values_per_token)
+            + positions
+        )

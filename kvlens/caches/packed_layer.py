@@ -33,7 +33,9 @@ class PackedLayer(FusedLayer):
     def __init__(self, recipe: Recipe, bucket: int) -> None:
         super().__init__(torch.float16, bucket)
         self.recipe = recipe
-        parts = ["key_codes", "key_grids", "value_codes", "value_grids", "spans"] + ["key_order"] * recipe.mixed
+        parts = ["key_codes", "key_grids", "value_codes", "value_grids", "spans"] + [
+            "key_order"
+        ] * recipe.mixed
         self.parts = {name: Buffer(ceil_div(bucket, recipe.group)) for name in parts}
         self.block_starts: list[int] = []  # `spans` on the host, so that a GPU is never waited for
         self.sinks: tuple[Tensor, Tensor, Tensor] | None = None  # keys, values, positions
@@ -96,7 +98,9 @@ class PackedLayer(FusedLayer):
         for first in range(0, ready, TOKENS_A_PASS):
             part = slice(first, min(ready, first + TOKENS_A_PASS))
             position = self.cumulative_length - self.key_rows.count + first
-            self._quantize(self.key_rows.data[:, :, part], self.value_rows.data[:, :, part], real[:, part], position)
+            self._quantize(
+                self.key_rows.data[:, :, part], self.value_rows.data[:, :, part], real[:, part], position
+            )
         self._drop_oldest_rows(ready)
 
     def _forget_expired(self) -> None:
@@ -116,7 +120,12 @@ class PackedLayer(FusedLayer):
         counted = counted.unflatten(1, (-1, recipe.group))[:, None]  # [batch, 1, blocks, group]
         keys, values = (states.float().unflatten(2, (-1, recipe.group)) for states in (keys, values))
         key_codes, key_grids, key_order = quantize_keys(
-            keys, counted, recipe.key_bits, per_channel=recipe.keys_per_channel, mixed=recipe.mixed, refit=recipe.refit
+            keys,
+            counted,
+            recipe.key_bits,
+            per_channel=recipe.keys_per_channel,
+            mixed=recipe.mixed,
+            refit=recipe.refit,
         )
         value_codes, value_grids = quantize_values(
             values, counted, recipe.value_bits, rotation=self._rotation(), refit=recipe.refit
@@ -148,10 +157,16 @@ class PackedLayer(FusedLayer):
         found = found.bool()
 
         def updated(old: Tensor, states: Tensor) -> Tensor:
-            return torch.where(found[:, None, :, None], states.gather(2, token[:, None, :, None].expand_as(old)), old)
+            return torch.where(
+                found[:, None, :, None], states.gather(2, token[:, None, :, None].expand_as(old)), old
+            )
 
         positions = torch.where(found, (token + position).int(), positions)
-        self.sinks = (updated(sink_keys, keys).contiguous(), updated(sink_values, values).contiguous(), positions)
+        self.sinks = (
+            updated(sink_keys, keys).contiguous(),
+            updated(sink_values, values).contiguous(),
+            positions,
+        )
         return matches.any(1)
 
     def select_rows(self, rows: Tensor) -> None:

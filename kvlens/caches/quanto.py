@@ -69,7 +69,9 @@ def _clone(tensor: Any) -> Tensor:
     if not hasattr(tensor, "__tensor_flatten__"):
         return tensor.clone()
     names, meta = tensor.__tensor_flatten__()
-    return type(tensor).__tensor_unflatten__({name: _clone(getattr(tensor, name)) for name in names}, meta, None, None)
+    return type(tensor).__tensor_unflatten__(
+        {name: _clone(getattr(tensor, name)) for name in names}, meta, None, None
+    )
 
 
 def _unpack(packed: Tensor, bits: int) -> Tensor:

@@ -14,7 +14,9 @@ from kvlens.caches.quanto import Quanto
 from kvlens.errors import first_line
 from kvlens.geometry import LayerShape
 
-BACKENDS: dict[str, type[Backend]] = {backend.name: backend for backend in (Full, Half, Quanto, Hqq, Fp8, Packed)}
+BACKENDS: dict[str, type[Backend]] = {
+    backend.name: backend for backend in (Full, Half, Quanto, Hqq, Fp8, Packed)
+}
 
 
 @cache
@@ -25,9 +27,13 @@ def unavailable_reason(name: str) -> str | None:
     try:
         layer = backend(Bits(backend.widths[0], backend.widths[0])).make_layer(LayerShape(0, 2, 64, 64))
         layer.fill(states[:, :, :128], states[:, :, :128])
-        error = max((back - states).square().mean() for back in layer.update(states[:, :, 128:], states[:, :, 128:]))
+        error = max(
+            (back - states).square().mean() for back in layer.update(states[:, :, 128:], states[:, :, 128:])
+        )
         if not error < 0.05:
             raise ValueError(f"a tensor came back with a mean squared error of {error:.2g}")
     except Exception as error:  # a missing or mismatched library can fail in any way
-        return f"{name} does not work here ({first_line(error)}). Fix: {backend.install or 'reinstall KV Lens'}"
+        return (
+            f"{name} does not work here ({first_line(error)}). Fix: {backend.install or 'reinstall KV Lens'}"
+        )
     return None

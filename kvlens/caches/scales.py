@@ -43,7 +43,9 @@ def load_calibration(path: str | Path) -> Calibration:
     try:
         return Calibration.model_validate(document)
     except ValidationError as error:
-        raise InputError(f"{name} is damaged ({describe_invalid(error)}). Run `kvlens calibrate` again.") from error
+        raise InputError(
+            f"{name} is damaged ({describe_invalid(error)}). Run `kvlens calibrate` again."
+        ) from error
 
 
 def model_identity(model: Any) -> str:

@@ -15,7 +15,16 @@ from kvlens.errors import InputError
 
 MAX_SPEC_LENGTH = 4096
 _LAYER_OPTIONS = ("allowlist", "blocklist", "layer_bits")
-_SWITCHES = {"on": True, "true": True, "yes": True, "1": True, "off": False, "false": False, "no": False, "0": False}
+_SWITCHES = {
+    "on": True,
+    "true": True,
+    "yes": True,
+    "1": True,
+    "off": False,
+    "false": False,
+    "no": False,
+    "0": False,
+}
 # name = a value in quotes (a quote inside is doubled), or everything up to the next comma
 _SETTING = re.compile(r"""([^=,]*)=\s*(?:"((?:[^"]|"")*)"\s*|'((?:[^']|'')*)'\s*|([^,]*))(?:,|$)""")
 
@@ -55,7 +64,9 @@ class CacheSpec:
             parts.append(f"blocklist={'+'.join(format_ranges(self.blocklist))}")
         if self.layer_bits:
             runs = groupby(self.layer_bits, key=lambda item: item[1])
-            items = [f"{span}:{bits}" for bits, run in runs for span in format_ranges(layer for layer, _ in run)]
+            items = [
+                f"{span}:{bits}" for bits, run in runs for span in format_ranges(layer for layer, _ in run)
+            ]
             parts.append(f"layer_bits={'+'.join(items)}")
         return ",".join(parts)
 
@@ -71,7 +82,9 @@ def parse_spec(spec: "str | CacheSpec") -> CacheSpec:
         raise InputError(f"Unknown cache backend {name!r}.{_hint(name, BACKENDS)}")
     kind = BACKENDS[name]
     if colon and kind is Full:
-        raise InputError("full has no bit width: it follows the model's compute dtype. Use full, or half for 16 bits.")
+        raise InputError(
+            "full has no bit width: it follows the model's compute dtype. Use full, or half for 16 bits."
+        )
     bits = _parse_bits(width) if colon else Bits(kind.widths[0], kind.widths[0])
 
     options, settings = kind.options(), {}
@@ -100,7 +113,9 @@ def quote_path(path: str | Path) -> str:
 
 def format_ranges(layers: Iterable[int]) -> list[str]:
     """0, 1, 2, 5 -> ["0-2", "5"]"""
-    runs = [[layer for _, layer in run] for _, run in groupby(enumerate(sorted(layers)), lambda at: at[1] - at[0])]
+    runs = [
+        [layer for _, layer in run] for _, run in groupby(enumerate(sorted(layers)), lambda at: at[1] - at[0])
+    ]
     return [str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs]
 
 
@@ -117,7 +132,9 @@ def _settings(text: str) -> Iterator[tuple[str, str]]:
     while text.strip():
         match = _SETTING.match(text)
         if match is None:
-            raise InputError(f"Cannot read {text.split(',')[0].strip()!r}. Write option=value, and join lists with +.")
+            raise InputError(
+                f"Cannot read {text.split(',')[0].strip()!r}. Write option=value, and join lists with +."
+            )
         key, double, single, bare = match.groups()
         if bare is not None:
             yield _squeeze(key), bare.strip()
@@ -148,7 +165,9 @@ def _parse_value(name: str, typed: str, option: Option) -> Any:
         if value not in option.choices:
             raise InputError(f"{name} must be one of {', '.join(map(str, option.choices))}, not {typed!r}.")
     elif not isinstance(value, int) or not option.limits[0] <= value <= option.limits[1]:
-        raise InputError(f"{name} must be a whole number from {option.limits[0]} to {option.limits[1]}, not {typed!r}.")
+        raise InputError(
+            f"{name} must be a whole number from {option.limits[0]} to {option.limits[1]}, not {typed!r}."
+        )
     return value
 
 
@@ -163,7 +182,9 @@ def _parse_layers(text: str) -> frozenset[int]:
     for item in text.split("+"):
         match = re.fullmatch(r"(\d{1,3})(?:-(\d{1,3}))?", item, re.ASCII)
         if match is None or int(match[2] or match[1]) < int(match[1]):
-            raise InputError(f"Cannot read the layers {item!r}. Write numbers from 0 and ranges, such as 0+4-7.")
+            raise InputError(
+                f"Cannot read the layers {item!r}. Write numbers from 0 and ranges, such as 0+4-7."
+            )
         layers.update(range(int(match[1]), int(match[2] or match[1]) + 1))
     return frozenset(layers)
 

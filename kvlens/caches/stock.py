@@ -40,7 +40,9 @@ class GroupwiseBackend(Backend):
         return None
 
     def alternatives(self) -> list[Backend]:
-        groups = sorted({*range(8, 257, 8), 4, 2} - {self.group}, key=lambda size: (abs(size - self.group), size))
+        groups = sorted(
+            {*range(8, 257, 8), 4, 2} - {self.group}, key=lambda size: (abs(size - self.group), size)
+        )
         plain = type(self)(self.bits, residual=self.residual)
         regrouped = [replace(base, group=size) for base in (self, plain) for size in groups]
         return [replace(plain, group=self.group), *regrouped]
@@ -76,7 +78,9 @@ class GroupwiseLayer(Layer):
     def steps_until_flush(self) -> int:
         return max(1, self.backend.residual - self._residual_tokens)
 
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
         arriving = key_states.shape[-2]
         if not self.is_initialized:
             self._start_with(key_states, value_states, self.cumulative_length + arriving)
@@ -97,7 +101,9 @@ class GroupwiseLayer(Layer):
 
     def _check(self, batch: int, tokens: int) -> None:
         if obstacle := self.backend.obstacle(replace(self.shape, window=None), Workload(batch, tokens)):
-            raise InputError(f"{self.backend.name} cannot quantize this: {obstacle}. Use another group or axis.")
+            raise InputError(
+                f"{self.backend.name} cannot quantize this: {obstacle}. Use another group or axis."
+            )
 
     def _start_with(self, keys: Tensor, values: Tensor, length: int) -> None:
         kept = min(keys.shape[-2], length - self.keep_from)
@@ -122,14 +128,19 @@ class GroupwiseLayer(Layer):
         # Older transformers reorders only the exact tokens.
         stock._quantized_keys, stock._quantized_values = (
             stock._quantize(stock._dequantize(codes)[rows], axis)
-            for codes, axis in zip((stock._quantized_keys, stock._quantized_values), self.backend.axes(), strict=True)
+            for codes, axis in zip(
+                (stock._quantized_keys, stock._quantized_values), self.backend.axes(), strict=True
+            )
         )
         if self._residual_tokens:
             stock.keys, stock.values = stock.keys[rows], stock.values[rows]
 
     def drop_newest(self, count: int) -> None:
         if count <= self._residual_tokens:
-            self.stock.keys, self.stock.values = self.stock.keys[..., :-count, :], self.stock.values[..., :-count, :]
+            self.stock.keys, self.stock.values = (
+                self.stock.keys[..., :-count, :],
+                self.stock.values[..., :-count, :],
+            )
         else:
             self.keep_from = 0
             keys, values = self._dequantized()

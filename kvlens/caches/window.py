@@ -48,7 +48,9 @@ class WindowedLayer(CacheLayerMixin):
         count = tokens_cropped(tokens_to_remove, self.get_seq_length())
         remaining = self.get_seq_length() - count
         if remaining and self.inner.held_tokens - count < min(remaining, self.sliding_window - 1):
-            raise InputError("Those tokens have left the sliding window. Call activate_past_recording() first.")
+            raise InputError(
+                "Those tokens have left the sliding window. Call activate_past_recording() first."
+            )
         self.inner.crop(-count)
         self.inner.keep_from = max(0, remaining - self.sliding_window)
 

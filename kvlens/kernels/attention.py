@@ -48,9 +48,15 @@ def fused_kernel(device: torch.device) -> Kernel:
     try:
         module = importlib.import_module(module_name)
         for case in _self_check_cases(device):
-            torch.testing.assert_close(module.attend(*case), attention_torch.attend(*case), rtol=2e-3, atol=2e-3)
+            torch.testing.assert_close(
+                module.attend(*case), attention_torch.attend(*case), rtol=2e-3, atol=2e-3
+            )
     except Exception as error:  # a compiler can fail in any way, and the torch path always works
-        fault = "failed its self-check" if isinstance(error, AssertionError) else f"did not load: {first_line(error)}"
+        fault = (
+            "failed its self-check"
+            if isinstance(error, AssertionError)
+            else f"did not load: {first_line(error)}"
+        )
         _log.warning("The %s attention kernel %s. Using the slower torch path.", name, fault)
         return Kernel(f"torch ({name} {fault})")
     return Kernel(name, module)

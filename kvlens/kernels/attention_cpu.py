@@ -8,14 +8,27 @@ result does not depend on the number of threads.
 from typing import Any
 
 import numpy as np
-
 from numba import carray, prange
 from torch import Tensor
 
 from kvlens.kernels.jit import LOCK, helper, kernel, routine, worker_count
 from kvlens.kernels.layout import MASKED, Blocks, Rows, Scoring, tier_size
 from kvlens.kernels.products import FLOAT16, FLOAT32, FORMAT_OF, dot_rows, mix_rows
-from kvlens.kernels.simd import LANES, exp, floats, gather, ints, largest, load, load_half, maximum, pointer, splat, store, total
+from kvlens.kernels.simd import (
+    LANES,
+    exp,
+    floats,
+    gather,
+    ints,
+    largest,
+    load,
+    load_half,
+    maximum,
+    pointer,
+    splat,
+    store,
+    total,
+)
 from kvlens.units import ceil_div
 
 SPAN = 256  # tokens a task; also the largest group and head size
@@ -46,9 +59,9 @@ def attend(query: Tensor, rows: Rows, blocks: Blocks | None, scoring: Scoring) -
     """query [batch, heads, 1, key_dim] -> [batch, heads, 1, value_dim], float32."""
     # Each tensor whose address is taken stays bound to a name until the kernel returns.
     query = query.float().contiguous()
-    keys, values = rows.keys.contiguous(), rows.values.contiguous()
+    (keys, key_capacity), (values, value_capacity) = _addressable(rows.keys), _addressable(rows.values)
     batch, heads, _, key_dim = query.shape
-    _, kv_heads, value_capacity, value_dim = values.shape
+    _, kv_heads, _, value_dim = values.shape
     share, workers = heads // kv_heads, worker_count()
 
     row_tasks, block_tasks, block_fields = ceil_div(rows.count, SPAN), 0, _NO_BLOCKS
@@ -72,12 +85,27 @@ def attend(query: Tensor, rows: Rows, blocks: Blocks | None, scoring: Scoring) -
         workers, batch, kv_heads, share, key_dim, value_dim, row_tasks, block_tasks,
         scoring.first, *bias_fields,
         FORMAT_OF[keys.dtype], keys.itemsize, keys.data_ptr(), values.data_ptr(), _address(rows.scales),
-        rows.count, rows.start, keys.shape[2], value_capacity,
+        rows.count, rows.start, key_capacity, value_capacity,
         *block_fields,
     )  # fmt: skip
     with LOCK:
         _attend(np.array([job], dtype=JOB))
     return out
+
+
+def _addressable(rows: Tensor) -> tuple[Tensor, int]:
+    """The rows, and how many lie between one head and the next. A window's slice is read in place."""
+    _, heads, count, dim = rows.shape
+    if rows.is_contiguous():
+        return rows, count
+    batch_stride, head_stride, row_stride, channel_stride = rows.stride()
+    if (
+        (row_stride, channel_stride) == (dim, 1)
+        and head_stride % dim == 0
+        and batch_stride == heads * head_stride
+    ):
+        return rows, head_stride // dim
+    return rows.contiguous(), count
 
 
 def _address(tensor: Tensor | None) -> int:
@@ -128,7 +156,9 @@ def _attend_sinks(job: Any, head: int, scores: int, partial: int) -> None:
     for sink in range(job.sinks):
         _mask(job, head, scores + 4 * sink, 1, _sink_position(job, head, sink))
     _softmax(job, scores, job.sinks, partial)
-    mix_rows(FLOAT16, job.share, scores, SPAN, values, job.sinks, job.value_dim, partial, job.value_dim + LANES)
+    mix_rows(
+        FLOAT16, job.share, scores, SPAN, values, job.sinks, job.value_dim, partial, job.value_dim + LANES
+    )
 
 
 @helper
@@ -209,7 +239,9 @@ def _mix_blocks(job: Any, first_block: int, blocks: int, weights: int, partial: 
                 store(at, load(at) * load_half(scales + 2 * t))
         _fill(partial + 4 * g * stride, job.value_dim, total(offset))
     codes = job.value_codes + first_block * job.group * job.value_bits // 8 * job.value_dim
-    mix_rows(job.value_bits, job.share, weights, SPAN, codes, blocks * job.group, job.value_dim, partial, stride)
+    mix_rows(
+        job.value_bits, job.share, weights, SPAN, codes, blocks * job.group, job.value_dim, partial, stride
+    )
 
 
 @helper

@@ -76,8 +76,12 @@ def _dequantize(blocks: Blocks, part: slice, key_dim: int) -> Piece:
     group = blocks.key_codes.shape[-1]
     tiers = key_tiers(key_dim, blocks.key_bits, blocks.key_order is not None)
     codes = blocks.key_codes[:, :, part].split([packed_rows(*tier) for tier in tiers], dim=-2)
-    keys = torch.cat([unpack(some, bits, rows) for some, (rows, bits) in zip(codes, tiers, strict=True)], dim=-2)
-    scale, zero = blocks.key_grids[:, :, part].float().unsqueeze(-1 if blocks.keys_per_channel else -2).unbind(3)
+    keys = torch.cat(
+        [unpack(some, bits, rows) for some, (rows, bits) in zip(codes, tiers, strict=True)], dim=-2
+    )
+    scale, zero = (
+        blocks.key_grids[:, :, part].float().unsqueeze(-1 if blocks.keys_per_channel else -2).unbind(3)
+    )
     keys = keys * scale + zero  # [batch, kv_heads, blocks, key_dim, group]
     if blocks.key_order is not None:
         channels = blocks.key_order[:, :, part, :, None].long().expand_as(keys)

@@ -76,4 +76,9 @@ def random_case(
         bias = normal(batch, kv_heads * share if seed % 2 else 1, 1, start + row_count - first)
         bias = bias.masked_fill(bias > 0.5, MASKED)
     query = normal(batch, kv_heads * share, 1, dim)
-    return query, Rows(keys, values, row_count, start, scales), blocks, Scoring(dim**-0.5, softcap, first, bias)
+    return (
+        query,
+        Rows(keys, values, row_count, start, scales),
+        blocks,
+        Scoring(dim**-0.5, softcap, first, bias),
+    )

@@ -31,7 +31,9 @@ class Blocks(NamedTuple):
     key_grids: Tensor  # [batch, kv_heads, capacity, 2, key_dim or group], float16: scale, zero
     value_codes: Tensor  # [batch, kv_heads, capacity, packed group, value_dim], uint8
     value_grids: Tensor  # [batch, kv_heads, capacity, 2, group], float16
-    key_order: Tensor | None  # [batch, kv_heads, capacity, key_dim], uint8: the channel in each row; see `key_tiers`
+    key_order: (
+        Tensor | None
+    )  # [batch, kv_heads, capacity, key_dim], uint8: the channel in each row; see `key_tiers`
     spans: Tensor  # [1, 1, capacity, 2], int32: first position, and tokens (below `group` after a crop)
     count: int
     key_bits: int

@@ -55,7 +55,10 @@ def _load_floats(emit: Emitter, form: int, address: ir.Value) -> ir.Value:
 def _load_codes(emit: Emitter, bits: int, address: ir.Value, columns: ir.Value) -> Iterator[ir.Value]:
     """The eight rows that `bitpack.pack` put into `bits` rows of bytes."""
     builder = emit.builder
-    parts = [builder.zext(emit.load(_at(builder, address, (columns, i)), I8), emit.vector(I32)) for i in range(bits)]
+    parts = [
+        builder.zext(emit.load(_at(builder, address, (columns, i)), I8), emit.vector(I32))
+        for i in range(bits)
+    ]
     for row in range(8):
         part, shift = divmod(row * bits, 8)
         code = builder.lshr(parts[part], emit.constant(shift, I32))
@@ -92,14 +95,18 @@ def _emit_dot_rows(builder: ir.IRBuilder, form: int, count: int, *arguments: ir.
     for start, stop, step in ((I64(0), bulk, together), (bulk, rows, 1)):
         with _loop(builder, start, stop, step) as row:
             sums = {
-                (r, v): cgutils.alloca_once_value(builder, emit.constant(0.0)) for r in range(step) for v in range(count)
+                (r, v): cgutils.alloca_once_value(builder, emit.constant(0.0))
+                for r in range(step)
+                for v in range(count)
             }
             tile = _at(builder, matrix, (row, columns, size))
             ahead = _at(builder, tile, (columns, step * size), (PREFETCH_BYTES,))
             with _loop(builder, I64(0), columns, LANES) as column:
                 for line in range(0, step * size * LANES, 64):
                     emit.prefetch(_at(builder, ahead, (column, step * size), (line,)))
-                inputs = [emit.load(_at(builder, vectors, (v, vector_stride, 4), (column, 4))) for v in range(count)]
+                inputs = [
+                    emit.load(_at(builder, vectors, (v, vector_stride, 4), (column, 4))) for v in range(count)
+                ]
                 for r in range(step):
                     stored = _load_floats(emit, form, _at(builder, tile, (r, columns, size), (column, size)))
                     for v in range(count):
@@ -128,7 +135,9 @@ def _emit_mix_rows(builder: ir.IRBuilder, form: int, count: int, *arguments: ir.
                 emit.prefetch(_at(builder, address, (2 * PREFETCH_BYTES,)))
                 for r, stored in enumerate(stored_rows):
                     for v in range(count):
-                        weight = emit.load_scalar(_at(builder, weights, (v, weight_stride, 4), (row, 4), (r, 4)))
+                        weight = emit.load_scalar(
+                            _at(builder, weights, (v, weight_stride, 4), (row, 4), (r, 4))
+                        )
                         _add_product(emit, sums[v], stored, emit.splat(weight))
             for target, accumulator in zip(targets, sums, strict=True):
                 emit.store(target, builder.load(accumulator))
@@ -150,7 +159,9 @@ def _for_every_case(emit_case: Callable[..., None], formats: tuple[int, ...]) ->
         builder.position_at_end(done)
 
     signature = types.void(*[types.int64] * 9)
-    return intrinsic(lambda typing, form, count, a, a_stride, matrix, rows, columns, out, out_stride: (signature, generate))
+    return intrinsic(
+        lambda typing, form, count, a, a_stride, matrix, rows, columns, out, out_stride: (signature, generate)
+    )
 
 
 _dot_rows = _for_every_case(_emit_dot_rows, tuple(_BYTES))
@@ -164,14 +175,42 @@ def dot_rows(
     """vectors [count, columns], with `columns` a multiple of 16. Strides count floats."""
     for v in range(0, count, MOST_VECTORS):
         some = min(MOST_VECTORS, count - v)
-        _dot_rows(form, some, vectors + 4 * v * columns, columns, matrix, rows, columns, out + 4 * v * out_stride, out_stride)
+        _dot_rows(
+            form,
+            some,
+            vectors + 4 * v * columns,
+            columns,
+            matrix,
+            rows,
+            columns,
+            out + 4 * v * out_stride,
+            out_stride,
+        )
 
 
 @routine(f"void({'int64,' * 9})")
 def mix_rows(
-    form: int, count: int, weights: int, stride: int, matrix: int, rows: int, columns: int, out: int, out_stride: int
+    form: int,
+    count: int,
+    weights: int,
+    stride: int,
+    matrix: int,
+    rows: int,
+    columns: int,
+    out: int,
+    out_stride: int,
 ) -> None:
     """`columns` is a multiple of 16, and for packed codes `rows` is a multiple of 8."""
     for v in range(0, count, MOST_VECTORS):
         some = min(MOST_VECTORS, count - v)
-        _mix_rows(form, some, weights + 4 * v * stride, stride, matrix, rows, columns, out + 4 * v * out_stride, out_stride)
+        _mix_rows(
+            form,
+            some,
+            weights + 4 * v * stride,
+            stride,
+            matrix,
+            rows,
+            columns,
+            out + 4 * v * out_stride,
+            out_stride,
+        )

@@ -76,7 +76,9 @@ class Emitter:
         return self.call(f"llvm.fmuladd.v{self.lanes}f32", self.floats, left, right, addend)
 
     def total(self, value: ir.Value) -> ir.Value:
-        return self.call(f"llvm.vector.reduce.fadd.v{self.lanes}f32", F32, F32(-0.0), value, flags=("reassoc",))
+        return self.call(
+            f"llvm.vector.reduce.fadd.v{self.lanes}f32", F32, F32(-0.0), value, flags=("reassoc",)
+        )
 
     def maximum(self, left: ir.Value, right: ir.Value) -> ir.Value:
         return self.builder.select(self.builder.fcmp_ordered(">", left, right), left, right)
@@ -145,11 +147,16 @@ exp = _instruction(vector(vector), Emitter.exp)
 maximum = _instruction(vector(vector, vector), Emitter.maximum)
 total = _instruction(scalar(vector), Emitter.total)
 largest = _instruction(
-    scalar(vector), lambda emit, value: emit.call(f"llvm.vector.reduce.fmax.v{LANES}f32", F32, value, flags=("nnan",))
+    scalar(vector),
+    lambda emit, value: emit.call(f"llvm.vector.reduce.fmax.v{LANES}f32", F32, value, flags=("nnan",)),
 )
 # `floats(address)[i]` reads and writes single numbers.
-floats = _instruction(types.CPointer(scalar)(address), lambda emit, at: emit.builder.inttoptr(at, F32.as_pointer()))
-ints = _instruction(types.CPointer(types.int32)(address), lambda emit, at: emit.builder.inttoptr(at, I32.as_pointer()))
+floats = _instruction(
+    types.CPointer(scalar)(address), lambda emit, at: emit.builder.inttoptr(at, F32.as_pointer())
+)
+ints = _instruction(
+    types.CPointer(types.int32)(address), lambda emit, at: emit.builder.inttoptr(at, I32.as_pointer())
+)
 pointer = _instruction(types.voidptr(address), lambda emit, at: emit.builder.inttoptr(at, I8.as_pointer()))
 
 

@@ -92,6 +92,8 @@ class CompareRun(Run):
         if len(self.reference_top) != tokens:
             raise ValueError("reference_top needs one entry for each token of the reference")
         for lane in self.lanes:
-            if len(lane.pieces) != len(lane.token_ids) or any(step.index >= tokens for step in lane.divergence):
+            if len(lane.pieces) != len(lane.token_ids) or any(
+                step.index >= tokens for step in lane.divergence
+            ):
                 raise ValueError("a lane's tokens, pieces and divergence do not line up")
         return self

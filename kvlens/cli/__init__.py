@@ -1,0 +1,35 @@
+"""The command line. Commands import torch only when they run, so that `--help` is quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import kvlens
+from kvlens.cli import calibrate, compare, serve
+from kvlens.cli.shared import say
+from kvlens.errors import InputError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command("app")(serve.serve)
+app.command()(compare.compare)
+app.command()(calibrate.calibrate)
+
+
+@app.callback(invoke_without_command=True)
+def _options(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """See what quantizing a language model's KV cache costs, and what it saves."""
+    if version:
+        print(f"kvlens {kvlens.__version__}")
+        raise typer.Exit
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # a Windows code page lacks much of what a model can write
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="kvlens")
+    except InputError as error:
+        say(f"Error: {error}")
+        sys.exit(2)

@@ -1,0 +1,7 @@
+"""Loading a model, and running it: `prefill` and `step`."""
+
+from kvlens.engines.devices import memory_need
+from kvlens.engines.forward import Engine, Prefill
+from kvlens.engines.store import EngineStore, load_engine
+
+__all__ = ["Engine", "EngineStore", "Prefill", "load_engine", "memory_need"]

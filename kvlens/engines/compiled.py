@@ -1,0 +1,121 @@
+"""The compiled decode step for Llama-shaped models on a CPU. Prefill stays with transformers."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache
+
+from kvlens.caches import parse_spec
+from kvlens.caches.fused import Handle
+from kvlens.engines import weights
+from kvlens.engines.forward import Engine
+from kvlens.kernels import attention, decoder
+from kvlens.kernels.jit import LOCK, worker_count
+from kvlens.kernels.layout import Rows, Scoring
+from kvlens.kernels.products import FORMAT_OF
+
+LARGEST_BATCH = 32  # beyond it arithmetic is the limit, and torch's matrix products do better
+ROPE_CHUNK = 256  # positions
+
+
+class CompiledEngine(Engine):
+    name = "compiled"
+
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        super().__init__(model, tokenizer)
+        self.dtype = torch.float32
+        weights.compute_in_float32(model)
+        parts = weights.layer_parts(model)
+        self._embedding = model.get_input_embeddings().weight
+        known = {id(part) for layer in parts for field in layer.values() for part in field} | {
+            id(self._embedding)
+        }
+        for name, parameter in model.named_parameters():
+            if id(parameter) not in known:
+                raise NotImplementedError(f"it does not know the parameter {name}")
+        self._weights = weights.lay_out(parts)  # keeps the addresses below valid
+        addresses = [
+            tuple(layer[field].data_ptr() if field in layer else 0 for field in decoder.LAYER_FIELDS)
+            for layer in self._weights
+        ]
+        self._layers = np.array(addresses, dtype=decoder.LAYER)
+
+        config, shape, matrix = model.config, self.geometry.attention_layers[0], model.lm_head.weight
+        self._vocabulary, self._width, self._inner = len(matrix), config.hidden_size, config.intermediate_size
+        self._heads, self._kv_heads, self._head_dim = (
+            config.num_attention_heads,
+            shape.kv_heads,
+            shape.key_dim,
+        )
+        self._sizes = (
+            config.rms_norm_eps,
+            FORMAT_OF[matrix.dtype],
+            matrix.itemsize,
+            self._width,
+            self._inner,
+        )
+        self._scoring = Scoring(model.model.layers[0].self_attn.scaling)
+        # LongRoPE takes other frequencies for a whole call once any position in it is past this one.
+        self._rope_switch = config.rope_parameters.get("original_max_position_embeddings") or 0
+        self._rope_tables: dict[int, tuple[Tensor, Tensor]] = {}
+
+    @torch.no_grad()
+    def step(self, tokens: Tensor, cache: Cache) -> Tensor:
+        batch, heads, kv_heads = len(tokens), self._heads, self._kv_heads
+        if batch > LARGEST_BATCH:
+            return super().step(tokens, cache)
+        cos, sin = self._rope(cache.get_seq_length())
+        hidden = self._embedding[tokens].float()  # [batch, width]
+        qkv = hidden.new_empty(batch, heads + 2 * kv_heads, 1, self._head_dim)
+        narrow, wide, logits = (
+            hidden.new_empty(batch, n) for n in (self._width, 2 * self._inner, self._vocabulary)
+        )
+        query, new_keys, new_values = qkv.split([heads, kv_heads, kv_heads], dim=1)
+        addresses = (buffer.data_ptr() for buffer in (cos, sin, hidden, qkv, narrow, wide))
+        sizes = (*self._sizes, heads, kv_heads, self._head_dim, len(cos), batch, worker_count())
+        step = np.array([(*sizes, *addresses)], dtype=decoder.STEP)
+
+        with LOCK:
+            decoder.run_stage(step, self._layers, 0, 0, 0, 0)
+            for stage, layer in enumerate(cache.layers, 1):
+                keys, values = layer.update(new_keys, new_values)
+                if isinstance(keys, Handle):
+                    attended = keys.attend(query, None, self._scoring.scale)
+                else:
+                    attended, _ = attention.attend(
+                        query, Rows(keys, values, keys.shape[2]), None, self._scoring
+                    )
+                del keys, values  # or a dequantized copy would live on beside the next layer's
+                decoder.run_stage(
+                    step, self._layers, stage, attended.data_ptr(), self._vocabulary, logits.data_ptr()
+                )
+        return logits
+
+    def _rope(self, position: int) -> tuple[Tensor, Tensor]:
+        """cos and sin [rotary_dim], from the model's own tables."""
+        start = position - position % ROPE_CHUNK
+        end = start + ROPE_CHUNK
+        if start < self._rope_switch < end:
+            start, end = (
+                (start, self._rope_switch) if position < self._rope_switch else (self._rope_switch, end)
+            )
+        if start not in self._rope_tables:
+            limit = self.geometry.max_positions or end  # dynamic scaling starts past it
+            positions = torch.arange(start, min(end, max(limit, position + 1)))[None]
+            tables = self.model.model.rotary_emb(torch.empty(0, dtype=torch.float32), positions)
+            if positions.shape[1] < end - start:
+                return tables[0][0, position - start], tables[1][0, position - start]
+            self._rope_tables[start] = tables[0][0].contiguous(), tables[1][0].contiguous()
+        cos, sin = self._rope_tables[start]
+        return cos[position - start], sin[position - start]
+
+    def largest_error(self) -> float:
+        """How far this step's logits are from the forward pass's on a few tokens."""
+        tokens = torch.randint(self._vocabulary, (8,), generator=torch.Generator().manual_seed(0))
+        ours = self.fill_cache(parse_spec("full"), self.prefill(tokens[:5].tolist()))
+        theirs = copy.deepcopy(ours)
+        gaps = [self.step(token, ours) - Engine.step(self, token, theirs) for token in tokens[5:, None]]
+        return float(torch.stack(gaps).abs().max())

@@ -1,0 +1,129 @@
+"""The engine that runs any model, on any device, through transformers' forward pass."""
+
+import copy
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from importlib import metadata
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+import kvlens
+from kvlens.caches import CacheSpec, make_cache
+from kvlens.caches.feeding import call_model
+from kvlens.caches.layer import Layer
+from kvlens.caches.window import WindowedLayer
+from kvlens.engines.devices import hardware_name, synchronize
+from kvlens.geometry import Geometry
+from kvlens.runs import Environment, Progress, Watch, ignore
+
+
+@dataclass(frozen=True)
+class Prefill:
+    """One exact pass over a prompt, from which every lane's cache is filled."""
+
+    token_ids: tuple[int, ...]
+    logits: Tensor  # [vocabulary], for the first new token
+    cache: Cache
+    seconds: float
+    reused: bool = False
+
+
+class Engine:
+    name = "transformers"
+
+    def __init__(self, model: Any, tokenizer: Any, note: str = "") -> None:
+        self.model, self.tokenizer, self.note = model.eval().requires_grad_(False), tokenizer, note
+        self.geometry = Geometry.from_config(model.config)
+        self.device: torch.device = model.device
+        self.dtype: torch.dtype = model.dtype
+        self._last_prefill: Prefill | None = None
+
+    @torch.no_grad()
+    def step(self, tokens: Tensor, cache: Cache) -> Tensor:
+        """tokens [batch] -> the next logits [batch, vocabulary]."""
+        return call_model(self.model, tokens[:, None].to(self.device), cache)[:, -1]
+
+    @torch.no_grad()
+    def prefill(self, token_ids: list[int], watch: Watch = ignore) -> Prefill:
+        last = self._last_prefill
+        if last is not None and last.token_ids == tuple(token_ids):
+            return replace(last, reused=True)
+        self._last_prefill = last = None
+        cache = DynamicCache(config=self.model.config)
+        # Windows are applied when a lane is filled.
+        cache.layers = [
+            DynamicLayer() if type(layer) is DynamicSlidingWindowLayer else layer for layer in cache.layers
+        ]
+        # One pass, as `generate` makes: chunks would round differently, and a 2-bit cache magnifies that.
+        with self._reporting(watch, f"Reading the prompt ({len(token_ids):,} tokens)"):
+            started = time.perf_counter()
+            logits = call_model(self.model, torch.tensor([token_ids], device=self.device), cache)[0, -1]
+            synchronize(self.device)
+        self._last_prefill = Prefill(tuple(token_ids), logits, cache, time.perf_counter() - started)
+        return self._last_prefill
+
+    @torch.no_grad()
+    def fill_cache(self, spec: CacheSpec, prefill: Prefill, watch: Watch = ignore) -> Cache:
+        """The cache that `spec` would hold after that prefill."""
+        cache = make_cache(spec, self.model)
+        for index, (layer, exact) in enumerate(zip(cache.layers, prefill.cache.layers, strict=True)):
+            watch(Progress(f"Storing the prompt in {spec}", index / len(cache.layers)))
+            if isinstance(layer, Layer | WindowedLayer):
+                layer.fill(exact.keys, exact.values)
+            else:
+                cache.layers[index] = copy.deepcopy(exact)
+        return cache
+
+    @contextmanager
+    def _reporting(self, watch: Watch, stage: str) -> Iterator[None]:
+        """Report before each module that has weights, which also gives Stop its chance."""
+        modules = [
+            module
+            for module in self.model.modules()
+            if next(module.parameters(recurse=False), None) is not None
+        ]
+        with ExitStack() as hooks:
+            for index, module in enumerate(modules):
+                progress = Progress(
+                    stage, index * self.geometry.layer_count // len(modules) / self.geometry.layer_count
+                )
+                hooks.enter_context(
+                    module.register_forward_pre_hook(lambda *_, progress=progress: watch(progress))
+                )
+            yield
+
+    @property
+    def stop_tokens(self) -> set[int]:
+        found = self.model.generation_config.eos_token_id
+        return set(found) if isinstance(found, list | tuple) else set() if found is None else {found}
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(parameter.nbytes for parameter in self.model.parameters())
+
+    def environment(self) -> Environment:
+        return Environment(
+            hardware=hardware_name(self.device),
+            device=self.device.type,
+            threads=torch.get_num_threads(),
+            dtype=str(self.dtype).removeprefix("torch."),
+            engine=self.name,
+            engine_note=self.note,
+            weight_bytes=self.weight_bytes,
+            versions=installed_versions(),
+        )
+
+
+def installed_versions() -> dict[str, str]:
+    versions = {"kvlens": kvlens.__version__}
+    for package in ("torch", "transformers", "optimum-quanto", "hqq", "numba"):
+        try:
+            versions[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            versions[package] = "not installed"
+    return versions

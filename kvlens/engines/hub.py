@@ -1,0 +1,149 @@
+"""Finding a model's files, with a clear message for each way that it can fail."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+from huggingface_hub import errors as hub_errors
+from tqdm import tqdm
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
+
+from kvlens.errors import InputError, first_line
+from kvlens.runs import Progress, Watch
+from kvlens.textfiles import read_json_object
+
+
+def local_folder(model: str) -> Path | None:
+    """The folder that `model` names, or None for a Hub id."""
+    if not model.strip():
+        raise InputError(
+            "No model is given. Name a Hub id, such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder."
+        )
+    path = Path(os.path.expanduser(model))  # noqa: PTH111  (Path's own raises on an unknown user)
+    if os.path.isdir(path):  # noqa: PTH112  (and this on a name that is too long)
+        if not (path / "config.json").is_file():
+            raise InputError(f"The folder {model} has no config.json. Give one that save_pretrained() wrote.")
+        return path
+    try:
+        huggingface_hub.utils.validate_repo_id(model)
+    except hub_errors.HFValidationError as error:
+        raise InputError(
+            f"{model} is neither a folder nor a Hub id (owner/name). Check the spelling."
+        ) from error
+    return None
+
+
+def load_config(model: str) -> Any:
+    """The config of a decoder-only language model that transformers itself can run."""
+    folder = local_folder(model)
+    path = folder / "config.json" if folder else _fetch(model, "config.json")
+    kind = read_json_object(path).get("model_type")
+    if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
+        raise InputError(
+            f"transformers does not know the architecture of {model} ({kind}), and KV Lens never runs code "
+            "from a model's repository. Upgrade transformers, or choose another model."
+        )
+    try:
+        config = AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
+    except Exception as error:  # each config class has its own ways to object
+        raise InputError(f"The config.json of {model} is not valid: {first_line(error)}") from error
+    is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    if config.is_encoder_decoder or is_encoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        what = (
+            "a sequence-to-sequence model"
+            if config.is_encoder_decoder
+            else "an encoder, or no language model"
+        )
+        raise InputError(
+            f"{model} is {what}. KV Lens runs decoder-only language models, such as SmolLM2 or GPT-2."
+        )
+    return config
+
+
+def parameter_count(config: Any) -> int:
+    with torch.device("meta"):
+        return int(AutoModelForCausalLM.from_config(config, trust_remote_code=False).num_parameters())
+
+
+def download_weights(model: str, watch: Watch) -> None:
+    """Fetch the safetensors files with progress. transformers then finds them in the Hub's cache."""
+    if local_folder(model):
+        return
+    if isinstance(huggingface_hub.try_to_load_from_cache(model, "model.safetensors"), str):
+        return
+    index = _fetch_if_present(model, "model.safetensors.index.json")
+    names = sorted(set(read_json_object(index)["weight_map"].values())) if index else ["model.safetensors"]
+    for number, name in enumerate(names, 1):
+        stage = f"Downloading {model}" + (f", file {number} of {len(names)}" if len(names) > 1 else "")
+        watch(Progress(stage, 0.0))
+        _fetch_if_present(model, name, tqdm_class=_bar_reporting_to(watch, stage))
+
+
+def _fetch(model: str, name: str) -> Path:
+    if path := _fetch_if_present(model, name):
+        return path
+    raise InputError(f"{model} has no {name}, so it is not a transformers model. Choose another.")
+
+
+def _fetch_if_present(model: str, name: str, **options: Any) -> Path | None:
+    if isinstance(cached := huggingface_hub.try_to_load_from_cache(model, name), str):
+        return Path(cached)
+    with explaining_failures(model):
+        try:
+            return Path(huggingface_hub.hf_hub_download(model, name, **options))
+        except hub_errors.RemoteEntryNotFoundError:
+            return None
+
+
+@contextmanager
+def explaining_failures(model: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # the Hub client, safetensors and the tokenizers each raise their own
+        raise InputError(_explain(model, error)) from error
+
+
+def _explain(model: str, error: BaseException) -> str:
+    causes = [error]
+    while (cause := causes[-1].__cause__) is not None:
+        causes.append(cause)
+    statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
+    if any(isinstance(cause, hub_errors.GatedRepoError) for cause in causes):
+        return (
+            f"{model} is gated. Accept its terms on huggingface.co, then run `hf auth login` or set HF_TOKEN."
+        )
+    if statuses & {401, 403, 404}:
+        return f"The model {model} was not found on the Hub, or is not open to you. Check the spelling, or give a folder."
+    offline = (hub_errors.LocalEntryNotFoundError, hub_errors.OfflineModeIsEnabled, ConnectionError)
+    if any(isinstance(cause, offline) or type(cause).__module__.startswith("http") for cause in causes):
+        return (
+            f"Cannot reach the Hub, and {model} is not downloaded yet. Check the network, or give a folder."
+        )
+    return f"Cannot load {model}: {first_line(error)}"
+
+
+def _bar_reporting_to(watch: Watch, stage: str) -> type[Any]:
+    caller = threading.current_thread()
+
+    class Bar(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(total=kwargs.get("total"), initial=kwargs.get("initial", 0), disable=True)
+
+        def update(self, n: float | None = 1) -> None:
+            self.n += n or 0
+            try:
+                watch(Progress(stage, min(1.0, self.n / self.total) if self.total else None))
+            except BaseException:
+                if threading.current_thread() is caller:  # a stop cannot be raised through a download thread
+                    raise
+
+    return Bar

@@ -1,0 +1,141 @@
+"""Loading a model behind the right engine, and keeping it for the next run."""
+
+import gc
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import try_to_load_from_cache
+from safetensors import safe_open
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from kvlens.engines import hub
+from kvlens.engines.devices import available_bytes, choose_device, compute_dtype
+from kvlens.engines.forward import Engine
+from kvlens.errors import InputError, first_line
+from kvlens.geometry import Geometry
+from kvlens.kernels.attention import fused_kernel
+from kvlens.runs import Progress, Watch, ignore
+from kvlens.units import format_bytes
+
+ENGINES = ("auto", "transformers")
+LLAMA_SHAPED = ("llama", "mistral", "qwen2", "qwen3", "phi3")
+LOGIT_TOLERANCE = 1e-3
+COMPILING = Progress("Preparing the kernels (compiled once, then kept on disk)")
+_STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
+
+
+class EngineStore:
+    """Holds the model that was last used. For the compute thread only."""
+
+    def __init__(self) -> None:
+        self._loaded: dict[tuple[str, str, str], Engine] = {}
+
+    def get(self, model: str, device: str = "auto", engine: str = "auto", watch: Watch = ignore) -> Engine:
+        key = (model.strip(), choose_device(device).type, engine)
+        if key not in self._loaded:
+            hub.load_config(key[0])  # a mistyped name should not cost the loaded model
+            self._loaded.clear()
+            gc.collect()
+            self._loaded[key] = load_engine(*key, watch)
+        return self._loaded[key]
+
+
+def check_engine_name(engine: str) -> None:
+    if engine not in ENGINES:
+        raise InputError(f"Unknown engine {engine!r}. Choose from {', '.join(ENGINES)}.")
+
+
+def load_engine(model: str, device: str = "auto", engine: str = "auto", watch: Watch = ignore) -> Engine:
+    check_engine_name(engine)
+    transformers.logging.disable_progress_bar()
+    target = choose_device(device)
+    watch(Progress(f"Looking up {model}"))
+    config = hub.load_config(model)
+    obstacle = (
+        "the transformers pass was asked for" if engine == "transformers" else _obstacle(config, target)
+    )
+    dtype = compute_dtype(target)
+    parameters = hub.parameter_count(config)
+    _check_fit(model, parameters * (dtype.itemsize if obstacle else 2), target)
+    hub.download_weights(model, watch)
+
+    if not obstacle:
+        watch(COMPILING)
+        if fused_kernel(target).module is None:
+            obstacle = f"attention runs on {fused_kernel(target).name}"
+        else:
+            dtype = _checkpoint_dtype(model)
+    _check_fit(model, parameters * dtype.itemsize, target)
+    watch(Progress(f"Loading {model}"))
+    network, tokenizer = _load(model, dtype, target)
+    if not obstacle:
+        watch(COMPILING)
+        compiled = _compile(network, tokenizer)
+        if isinstance(compiled, Engine):
+            return compiled
+        obstacle, network = compiled, network.float()
+    return Engine(network, tokenizer, note=f"The compiled step is not used: {obstacle}.")
+
+
+def _obstacle(config: Any, device: torch.device) -> str | None:
+    """Why the compiled step cannot serve this model, as far as its config tells."""
+    shape = Geometry.from_config(config).attention_layers[0]
+    if device.type != "cpu":
+        return "it is for CPUs"
+    if config.model_type not in LLAMA_SHAPED:
+        return f"{config.model_type} is not a Llama-shaped architecture"
+    if config.hidden_act != "silu":
+        return f"it does not know the activation {config.hidden_act}"
+    if getattr(config, "quantization_config", None):
+        return "the weights are quantized"
+    if any(size % 16 for size in (config.hidden_size, config.intermediate_size, shape.key_dim)):
+        return "the model's sizes are not multiples of 16"
+    return None
+
+
+def _compile(network: Any, tokenizer: Any) -> Engine | str:
+    """The compiled engine once it has matched the forward pass, or else the reason."""
+    try:
+        from kvlens.engines.compiled import CompiledEngine
+
+        engine = CompiledEngine(network, tokenizer)
+        error = engine.largest_error()
+    except Exception as failure:  # the forward pass is always there to fall back on
+        return first_line(failure)
+    return engine if error <= LOGIT_TOLERANCE else f"its logits differ from the forward pass's by {error:.2g}"
+
+
+def _check_fit(model: str, need: int, device: torch.device) -> None:
+    if need > (available := available_bytes(device)):
+        raise InputError(
+            f"{model} will not fit: its weights need {format_bytes(need)}, and {format_bytes(available)} "
+            f"of {device.type.upper()} memory is free. Choose a smaller model."
+        )
+
+
+def _checkpoint_dtype(model: str) -> torch.dtype:
+    """The 16-bit type of the stored matrices, else float32. A config's `dtype` can be wrong, and would round them."""
+    folder = hub.local_folder(model) or Path(str(try_to_load_from_cache(model, "config.json"))).parent
+    stored = set()
+    with hub.explaining_failures(model):
+        for path in folder.glob("model*.safetensors"):
+            with safe_open(path, "pt") as file:
+                stored |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+    return _STORED_DTYPES.get(stored.pop(), torch.float32) if len(stored) == 1 else torch.float32
+
+
+def _load(model: str, dtype: torch.dtype, device: torch.device) -> tuple[Any, Any]:
+    source = hub.local_folder(model) or model
+    placement = {"cuda": "auto", "mps": "mps"}.get(device.type)  # "auto" spreads a model over the GPUs
+    with hub.explaining_failures(model):
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        network, report = AutoModelForCausalLM.from_pretrained(
+            source, dtype=dtype, device_map=placement, trust_remote_code=False, output_loading_info=True
+        )
+    if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
+        raise InputError(
+            f"The checkpoint of {model} lacks {missing[0]}, so it is not a whole language model."
+        )
+    return network, tokenizer

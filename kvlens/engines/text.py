@@ -1,0 +1,76 @@
+"""Between text and tokens."""
+
+from typing import Any
+
+from kvlens.errors import InputError, first_line
+from kvlens.textfiles import normalize_line_ends
+
+# No tokenizer in use averages this many characters a token, so a longer prompt is refused untokenized.
+_MOST_CHARACTERS_A_TOKEN = 64
+
+
+def check_prompt(prompt: str) -> None:
+    if not prompt.strip():
+        raise InputError("The prompt is empty. Type one, or choose a preset or a file.")
+    if any(0xD800 <= ord(character) <= 0xDFFF for character in set(prompt)):
+        raise InputError("The prompt holds bytes that are not text. Save it as a UTF-8 file and use that.")
+
+
+def encode_prompt(
+    tokenizer: Any, prompt: str, raw: bool, new_tokens: int, max_positions: int | None
+) -> list[int]:
+    check_prompt(prompt)
+    if max_positions and len(prompt) > _MOST_CHARACTERS_A_TOKEN * max_positions:
+        raise InputError(f"The prompt is too long: this model takes {max_positions:,} tokens. Shorten it.")
+    prompt = normalize_line_ends(prompt)
+    templated = bool(tokenizer.chat_template) and not raw
+    if templated:
+        try:
+            turn = [{"role": "user", "content": prompt}]
+            prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
+        except Exception as error:  # a template is a program of the model's author
+            raise InputError(
+                f"The model's chat template failed ({first_line(error)}). Use the raw prompt."
+            ) from error
+    ids = list(tokenizer(prompt, add_special_tokens=not templated, verbose=False)["input_ids"])
+    if not ids:
+        raise InputError(
+            "The model's tokenizer made no tokens of the prompt. Check that the model has its tokenizer files."
+        )
+    if max_positions and len(ids) + new_tokens > max_positions:
+        room = max_positions - len(ids)
+        way_out = f"Shorten it, or ask for at most {room:,} new tokens." if room > 0 else "Shorten it."
+        raise InputError(
+            f"The prompt is too long: its {len(ids):,} tokens and {new_tokens:,} new ones are over "
+            f"the {max_positions:,} that this model takes. {way_out}"
+        )
+    return ids
+
+
+class Transcript:
+    """Text that grows a token at a time. A character split over tokens appears with the last of them."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self.token_ids: list[int] = []
+        self.pieces: list[str] = []
+        self.text = ""
+
+    def add(self, token: int) -> None:
+        self.token_ids.append(token)
+        decoded = self._tokenizer.decode(
+            self.token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        piece = decoded.rstrip("\ufffd")[len(self.text) :]
+        self.pieces.append(piece)
+        self.text += piece
+
+
+def token_label(tokenizer: Any, token: int) -> str:
+    """One token as it is shown among candidates."""
+    spelled = str(tokenizer.convert_ids_to_tokens(token) or f"<token {token}>")
+    text = str(tokenizer.decode([token], clean_up_tokenization_spaces=False))
+    if "\ufffd" in text:
+        return f"<part of a character, token {token}>"
+    # SentencePiece drops the space of a token that stands first.
+    return " " + text if spelled.startswith("▁") and not text.startswith(" ") else text or spelled

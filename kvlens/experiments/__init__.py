@@ -1,0 +1,1 @@
+"""Experiments: plain generators that yield snapshots of a run. They start no threads."""

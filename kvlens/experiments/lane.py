@@ -1,0 +1,172 @@
+"""One lane of a comparison while it runs: its cache, its twin and what has been measured."""
+
+import copy
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache
+
+from kvlens.caches import CacheSpec, cache_bytes
+from kvlens.caches.build import our_layers
+from kvlens.caches.full import Full
+from kvlens.engines import Engine, Prefill
+from kvlens.engines.devices import synchronize
+from kvlens.engines.memory import peak_allocated
+from kvlens.engines.text import Transcript, token_label
+from kvlens.errors import first_line
+from kvlens.experiments.divergence import kl_divergence, log_probabilities, mean_and_error
+from kvlens.runs import Candidate, Divergence, Lane, MemorySample, Watch
+
+STEPS_BETWEEN_PEAKS = 32
+
+
+class LiveLane:
+    def __init__(
+        self, engine: Engine, spec: CacheSpec, projected_bytes: int | None, answer: str | None
+    ) -> None:
+        self.engine, self.spec = engine, spec
+        self.transcript = Transcript(engine.tokenizer)
+        self.cache: Cache | None = None
+        # Until the texts part, the lane is its own twin and no second pass is needed.
+        self.twin: Cache | None = None
+        self.first_divergence: int | None = None
+        self.finished = False
+        self.error: str | None = None
+        self.step_seconds: list[float] = []
+        self.memory: list[MemorySample] = []
+        self.divergence: list[Divergence] = []
+        self._answer = answer
+        self._usage: dict[str, object] = {}
+
+        used = {shape.index: spec.for_layer(shape.index) for shape in engine.geometry.attention_layers}
+        self._description = {
+            "cache": str(spec),
+            "nominal_bits": 8 * engine.dtype.itemsize
+            if isinstance(spec.backend, Full)
+            else sum(spec.backend.bits) / 2,
+            "layers": [
+                str(CacheSpec(used[index])) if index in used else "no KV cache"
+                for index in range(engine.geometry.layer_count)
+            ],
+            "notes": list(dict.fromkeys(note for backend in used.values() for note in backend.notes())),
+            "projected_bytes": projected_bytes,
+        }
+
+    @contextmanager
+    def containing_faults(self) -> Iterator[None]:
+        """A lane that fails says so in its own column, and the others go on."""
+        try:
+            yield
+        except Exception as error:  # a backend's library can fail in any way
+            self.error = f"Failed after {len(self.transcript.token_ids)} tokens: {first_line(error)}"
+            self.finished = True
+            self.release()
+
+    def start(self, prefill: Prefill, watch: Watch) -> None:
+        self.cache = self.engine.fill_cache(self.spec, prefill, watch)
+        self._measure_cache(None)
+
+    def release(self) -> None:
+        self.cache = self.twin = None
+
+    def step(self, is_last: bool) -> Tensor:
+        """Feed the lane its own last token, timed. Returns the next log-probabilities."""
+        engine, cache = self.engine, self.cache
+        token = torch.tensor(self.transcript.token_ids[-1:], device=engine.device)
+        peak = None
+        flushes = any(layer.steps_until_flush() == 1 for layer in our_layers(cache))
+        if flushes or is_last or len(self.step_seconds) % STEPS_BETWEEN_PEAKS == 0:
+            # On a copy, so that profiling is not timed. The first is also the lane's warm-up.
+            peak = peak_allocated(lambda: engine.step(token, copy.deepcopy(cache)), engine.device)
+        synchronize(engine.device)
+        started = time.perf_counter()
+        logits = engine.step(token, cache)
+        synchronize(engine.device)
+        seconds = time.perf_counter() - started
+        log_probs = log_probabilities(logits[0])
+        self.step_seconds.append(seconds)
+        self._measure_cache(peak)
+        return log_probs
+
+    def step_twin(self, reference_token: int) -> Tensor:
+        return log_probabilities(self.engine.step(torch.tensor([reference_token]), self.twin)[0])
+
+    def part_from_reference(self, index: int) -> None:
+        """The cache still holds only the reference's tokens, so a copy of it is the twin."""
+        self.first_divergence = index
+        self.twin = copy.deepcopy(self.cache)
+
+    def record_divergence(self, index: int, reference: Tensor, twin: Tensor, reference_token: int) -> None:
+        self.divergence.append(
+            Divergence(
+                index=index,
+                kl=float(kl_divergence(reference, twin)),
+                agrees=int(reference.argmax()) == int(twin.argmax()),
+                probability_change=float(twin[reference_token].exp() - reference[reference_token].exp()),
+                top=top_candidates(self.engine, twin),
+            )
+        )
+
+    def _measure_cache(self, peak: int | None) -> None:
+        cache = self.cache
+        layers = list(our_layers(cache))
+        tokens = max(int(layer.get_seq_length()) for layer in layers or cache.layers)  # type: ignore[union-attr]
+        held, values = cache_bytes(cache), self.engine.geometry.values_cached(tokens)
+        self.memory.append(
+            MemorySample(tokens=tokens, cache_bytes=held, bytes_16_bit=2 * values, peak_bytes=peak)
+        )
+        self._usage = {
+            "cache_bytes": held,
+            "spare_bytes": sum(layer.spare_bytes for layer in layers),
+            "bytes_16_bit": 2 * values,
+            "bits_per_value": 8 * held / values,
+            "cached_tokens": tokens,
+            "quantized_tokens": max((layer.quantized_tokens for layer in layers), default=0),
+            "kernel": "; ".join(dict.fromkeys(layer.kernel for layer in layers)),
+        }
+
+    def snapshot(self, is_reference: bool) -> Lane:
+        transcript, seconds = self.transcript, sum(self.step_seconds)
+        kl_mean, kl_error = mean_and_error([step.kl for step in self.divergence])
+        agreement, _ = mean_and_error([float(step.agrees) for step in self.divergence])
+        if is_reference:
+            kl_mean, kl_error, agreement = 0.0, 0.0, 1.0
+        return Lane.model_validate(
+            {
+                **self._description,
+                **self._usage,
+                "error": self.error,
+                "finished": self.finished,
+                "text": transcript.text,
+                "token_ids": transcript.token_ids,
+                "pieces": transcript.pieces,
+                "first_divergence": self.first_divergence,
+                "answer_found": None
+                if self._answer is None
+                else contains_answer(transcript.text, self._answer),
+                "peak_bytes": max((at.peak_bytes for at in self.memory if at.peak_bytes), default=None),
+                "memory": self.memory,
+                "step_seconds": self.step_seconds,
+                "decode_tokens_per_s": len(self.step_seconds) / seconds if seconds else None,
+                "divergence": self.divergence,
+                "kl_mean": kl_mean,
+                "kl_standard_error": kl_error,
+                "top1_agreement": agreement,
+            }
+        )
+
+
+def top_candidates(engine: Engine, log_probs: Tensor) -> list[Candidate]:
+    best = log_probs.topk(min(5, len(log_probs)))
+    labels = [token_label(engine.tokenizer, token) for token in best.indices.tolist()]
+    return list(zip(labels, best.values.exp().tolist(), strict=True))
+
+
+def contains_answer(text: str, answer: str) -> bool:
+    """As whole words, so that 47110 does not pass for 4711."""
+    words = r"\s+".join(map(re.escape, answer.split()))
+    return re.search(rf"(?<!\w){words}(?!\w)", text, re.IGNORECASE) is not None

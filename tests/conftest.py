@@ -1,0 +1,26 @@
+import sys
+
+import pytest
+
+from tests import tiny
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """A tiny random Llama on disk."""
+    return tiny.save(tiny.tiny_model(), tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs the command line in this process, and returns (exit status, stdout, stderr)."""
+    from kvlens.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["kvlens", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_info:
+            main()
+        return (exit_info.value.code or 0, *capsys.readouterr())
+
+    return run
