@@ -62,7 +62,7 @@ def divergence_figure(run: CompareRun) -> Figure:
         traces.append(_line(_name(lane), points, colour, width=1.5))
         dots = {"mode": "markers", "marker": {"color": colour, "size": 6}, "hoverinfo": "skip"}
         traces.append(_line(f"{_name(lane)} picks another token", misses, colour) | dots)
-    kl = {"title": {"text": "KL, nats"}, "type": "log", "exponentformat": "power", "hoverformat": ".3g"}
+    kl = {"title": {"text": "KL, nats"}, "type": "log", "tickformat": "~g", "hoverformat": ".3g"}
     return {"data": traces, "layout": _layout(_token_axis(run, "new token"), kl | {"dtick": 1})}
 
 

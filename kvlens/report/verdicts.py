@@ -33,10 +33,10 @@ def caveat(run: CompareRun, lane: Lane) -> str:
 
 
 def projection(run: CompareRun, lane: Lane) -> str:
-    if lane.error or lane.projected_bytes is None or not run.projection:
+    if lane.error or lane.projected_bytes is None or not run.projection or _is_reference(run, lane):
         return ""
     sentence = f"Projected for {run.projection}: {format_bytes(lane.projected_bytes)}"
-    if run.projection_bytes_16_bit:
+    if run.projection_bytes_16_bit not in (0, lane.projected_bytes):
         sentence += f", against {format_bytes(run.projection_bytes_16_bit)} at 16 bits"
     return f"{sentence}."
 

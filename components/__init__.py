@@ -1,0 +1,1 @@
+"""The Gradio app. It is installed as `kvlens_app`, so its modules import one another relatively."""

@@ -1,0 +1,18 @@
+"""Hands a file to the browser directly, so that no visitor's prompt is left on the server's disk."""
+
+import json
+import time
+
+import gradio as gr
+
+from .theme import panel, static_text
+
+
+def saver() -> gr.HTML:
+    """Saves whatever `file` it is updated with."""
+    return panel("", static_text("download.js"), html_template="", elem_classes="unseen")
+
+
+def file(name: str, text: str) -> str:
+    # The time makes a second download of the same file a change that the browser sees.
+    return json.dumps({"name": name, "text": text, "time": time.time()}).replace("<", "\\u003c")

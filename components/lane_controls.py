@@ -1,0 +1,172 @@
+"""The controls that make one cache spec. Every menu follows from the backend registry."""
+
+from collections.abc import Mapping
+from functools import cache
+from html import escape
+from typing import Any
+
+import gradio as gr
+
+from kvlens.caches import BACKENDS, unavailable_reason
+from kvlens.report.labels import lane_colour
+
+from .theme import panel
+
+Values = Mapping[Any, Any]  # Gradio's inputs, by component
+OFF = "none"
+DEFAULT = "default"  # leaves an option out of the spec, since its default may depend on the width
+_NUMBERS = {"group": "Group", "residual": "Residual", "window": "Window", "sinks": "Sinks"}
+_MENUS = {"axis_key": "Key axis", "axis_value": "Value axis"}
+
+
+@cache
+def _reasons() -> dict[str, str | None]:
+    return {name: unavailable_reason(name) for name in BACKENDS if name != "full"}
+
+
+def offered_backends() -> list[str]:
+    return [name for name, reason in _reasons().items() if reason is None]
+
+
+def unavailable_backends() -> str:
+    """Gradio's menus cannot grey out a choice, so those backends stand below them, with the fix."""
+    return "".join(
+        f'<p class="unavailable"><s>{escape(name)}</s> {escape(reason)}</p>'
+        for name, reason in _reasons().items()
+        if reason
+    )
+
+
+class LaneControls:
+    def __init__(self, position: int, backend: str, bits: int | None = None) -> None:
+        """Lays out the backend and the width; `lay_out_options` does the rest, under Advanced."""
+        self.position = position
+        self._first = backend if backend in offered_backends() else OFF
+        with gr.Row(elem_classes="lane-row"):
+            panel(self._swatch(), elem_classes="lane-swatch")
+            self.backend = gr.Dropdown(
+                [OFF, *offered_backends()],
+                value=self._first,
+                label=f"Lane {position} backend",
+                show_label=False,
+                filterable=False,
+                min_width=80,
+                scale=3,
+            )
+            self.bits = gr.Dropdown(
+                label=f"Lane {position} bits",
+                show_label=False,
+                filterable=False,
+                min_width=80,
+                scale=2,
+                **_bits_menu(self._first, bits),
+            )
+
+    def lay_out_options(self) -> None:
+        shown = self._options(self._first)
+        with gr.Column(elem_classes="lane-options", min_width=0, **shown["box"]) as box:
+            self._parts: dict[str, Any] = {"box": box, "heading": panel(**shown["heading"])}
+            with gr.Row():
+                for name, label in _NUMBERS.items():
+                    self._parts[name] = gr.Textbox(label=label, max_lines=1, min_width=110, **shown[name])
+                for name, label in (_MENUS | {"value_bits": "Value bits"}).items():
+                    self._parts[name] = gr.Dropdown(
+                        label=label, filterable=False, min_width=110, **shown[name]
+                    )
+            self._parts["more"] = gr.Textbox(
+                label=f"More options for lane {self.position}", max_lines=1, **shown["more"]
+            )
+            self.calibrated = self._parts["calibrated"] = gr.Checkbox(
+                label="Use calibrated scales", **shown["calibrated"]
+            )
+        self.backend.change(
+            self._follow_backend,
+            [self.backend, self.bits],
+            [self.bits, *self._parts.values()],
+            show_progress="hidden",
+            api_visibility="private",
+        )
+
+    @property
+    def inputs(self) -> set[Any]:
+        fields = (part for name, part in self._parts.items() if name not in ("box", "heading"))
+        return {self.backend, self.bits, *fields}
+
+    def spec(self, values: Values) -> str | None:
+        """As the visitor set it, and not yet checked. None when the lane is off."""
+        backend, bits = values[self.backend], values[self.bits]
+        if backend not in BACKENDS:
+            return None
+        chosen = {name: str(values[self._parts[name]] or "").strip() for name in (*_NUMBERS, *_MENUS, "more")}
+        value_bits = values[self._parts["value_bits"]]
+        if BACKENDS[backend].separate_widths and value_bits not in (None, DEFAULT):
+            bits = f"k{bits}v{value_bits}"
+        options = [
+            f"{name}={chosen[name]}"
+            for name in BACKENDS[backend].options()
+            if chosen.get(name, "") not in ("", DEFAULT)
+        ]
+        head = f"{backend}:{bits}" if bits else backend
+        return ",".join(part for part in (head, *options, chosen["more"].strip(", ")) if part)
+
+    def wants_calibration(self, values: Values) -> bool:
+        return bool(values[self.calibrated]) and takes_scales(values[self.backend])
+
+    def _follow_backend(self, backend: str, bits: int | None) -> list[dict[str, Any]]:
+        shown = self._options(backend)
+        return [gr.update(**_bits_menu(backend, bits)), *(gr.update(**shown[name]) for name in self._parts)]
+
+    def _options(self, name: str) -> dict[str, dict[str, Any]]:
+        """How each of the Advanced controls looks for this backend."""
+        backend = BACKENDS.get(name)
+        options = backend.options() if backend else {}
+        summary = f"<b>{escape(name)}</b> {escape(backend.summary)}" if backend else ""
+        others = [f"{option}=" for option in options if option not in _NUMBERS | _MENUS]
+        widths = sorted(backend.widths, reverse=True) if backend else []
+        shown: dict[str, dict[str, Any]] = {
+            "box": {"visible": backend is not None},
+            "heading": {"value": f'<p class="lane-summary">{self._swatch()} {summary}</p>'},
+            "more": {"value": "", "placeholder": ", ".join([*others, "blocklist=0+1"])},
+            "calibrated": {"visible": takes_scales(name)},
+            "value_bits": {
+                "choices": [("as keys", DEFAULT), *((_width(bits), str(bits)) for bits in widths)],
+                "value": DEFAULT,
+                "visible": backend is not None and backend.separate_widths,
+            },
+        }
+        for key in _NUMBERS:
+            option = options.get(key)
+            shown[key] = {
+                "value": "",
+                "visible": key in options,
+                "placeholder": option and str(option.default),
+            }
+        for key in _MENUS:
+            choices = (options[key].choices or ()) if key in options else ()
+            shown[key] = {
+                "value": DEFAULT,
+                "visible": key in options,
+                "choices": [DEFAULT, *map(str, choices)],
+            }
+        return shown
+
+    def _swatch(self) -> str:
+        return f'<span class="swatch" style="--lane:{lane_colour(self.position)}"></span>'
+
+
+def takes_scales(name: str) -> bool:
+    return name in BACKENDS and "scales" in BACKENDS[name].options()
+
+
+def _width(bits: int) -> str:
+    return "1 bit" if bits == 1 else f"{bits} bits"
+
+
+def _bits_menu(name: str, wanted: int | None) -> dict[str, Any]:
+    """Keeps the width where the backend has it, so that two backends are compared like for like."""
+    widths = BACKENDS[name].widths if name in BACKENDS else ()
+    return {
+        "choices": [(_width(bits), bits) for bits in sorted(widths, reverse=True)],
+        "value": wanted if wanted in widths else next(iter(widths), None),
+        "interactive": len(widths) > 1,
+    }

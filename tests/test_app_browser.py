@@ -1,0 +1,206 @@
+"""The real app in Chromium, with SmolLM2-135M."""
+
+import csv
+import io
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from kvlens import presets
+from kvlens.runs import load_run, save_run
+from tests.sample_run import HOSTILE, hostile_run
+
+pytestmark = [pytest.mark.browser, pytest.mark.real_model]
+PATIENCE = 240  # seconds; a first run downloads the model and compiles the kernels
+TEXTS = "[...document.querySelectorAll('#columns .text')].map(text => text.textContent.length)"
+POINTS = "[...document.querySelectorAll('.plot')].map(plot => plot.data?.[0].x.length ?? 0)"
+
+
+@pytest.fixture(scope="module")
+def address(tmp_path_factory):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    folder = tmp_path_factory.mktemp("app")
+    settings = {"GRADIO_SERVER_PORT": str(port), "GRADIO_TEMP_DIR": str(folder)}
+    app, log = Path(__file__).parents[1] / "app.py", folder / "log.txt"
+    with log.open("w") as output:
+        server = subprocess.Popen(
+            [sys.executable, "-u", app], cwd=folder, env=os.environ | settings, stdout=output, stderr=output
+        )
+    try:
+        deadline = time.monotonic() + PATIENCE
+        while f":{port}" not in log.read_text(errors="replace"):
+            assert server.poll() is None and time.monotonic() < deadline, log.read_text(errors="replace")
+            time.sleep(0.2)
+        yield f"http://127.0.0.1:{port}/"
+    finally:
+        server.kill()
+        server.wait()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    expect.set_options(timeout=PATIENCE * 1000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+@pytest.fixture
+def page(browser, address):
+    """A fresh visit, which must raise no script error or dialog, and ask nothing of another host."""
+    page = browser.new_page(viewport={"width": 1440, "height": 900})
+    page.set_default_timeout(PATIENCE * 1000)
+    faults = []
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+    ours = (address, "blob:", "data:")
+    page.on("request", lambda request: request.url.startswith(ours) or faults.append(request.url))
+    page.goto(address)
+    page.wait_for_function(f"{POINTS}.filter(Boolean).length === 3")
+    yield page
+    page.close()
+    assert faults == []
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def choose(page, menu, choice):
+    page.get_by_label(menu, exact=True).click()
+    page.get_by_role("option", name=choice, exact=True).click()
+
+
+def set_length(page, tokens):
+    page.get_by_role("button", name="Advanced").click()
+    page.get_by_label("number input for New tokens").fill(str(tokens))
+
+
+def upload(page, name, path):
+    with page.expect_file_chooser() as chooser:
+        button(page, name).click()
+    chooser.value.set_files(path)
+
+
+def download(page, name):
+    with page.expect_download() as pending:
+        button(page, name).click()
+    return Path(pending.value.path())
+
+
+def run_to_the_end(page):
+    button(page, "Run").click()
+    expect(page.locator("#caption b:text-is('Done'), .notice.error")).to_be_visible()
+    assert page.locator(".notice.error").all_inner_texts() == []
+
+
+def test_it_opens_on_a_recorded_run_that_fits_the_screen(page):
+    expect(page.locator("#caption b")).to_have_text("Recorded run")
+    recorded = load_run(presets.recorded_run_path())
+    assert page.locator("#columns .text").all_text_contents() == [lane.text for lane in recorded.lanes]
+    for part in ("#controls", "#verdicts"):
+        box = page.locator(part).bounding_box()
+        assert box["y"] + box["height"] <= 900
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.wait_for_function("document.querySelector('.plot svg').getBoundingClientRect().right <= 390")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+def test_columns_grow_charts_fill_and_stop_keeps_the_measurements(page):
+    set_length(page, 1024)
+    page.get_by_label("Keep writing past the end").check()
+    button(page, "Run").click()
+    expect(page.locator("#caption b")).to_have_text("Running")
+    before = page.evaluate(TEXTS)
+    assert len(before) == 3
+    page.wait_for_function(f"before => {TEXTS}.every((length, i) => length > before[i])", arg=before)
+    live = "[...document.querySelectorAll('.plot')].every(plot => plot.layout.xaxis.range[1] > 1000)"
+    page.wait_for_function(f"{live} && {POINTS}.every(points => points > 1)")
+    expect(page.locator("#caption b")).to_have_text("Running")
+
+    button(page, "Stop").click()
+    expect(page.locator("#caption b")).to_have_text("Stopped")
+    expect(button(page, "Run")).to_be_enabled()
+    run = load_run(download(page, "Download JSON"))
+    assert run.status == "stopped"
+    assert 2 < len(run.lanes[0].token_ids) < 1024
+    assert page.locator("#columns .text").first.text_content() == run.lanes[0].text
+
+
+def test_stop_during_the_prefill(page):
+    page.get_by_label("Prompt text").fill("A long prompt. " * 1800)
+    button(page, "Run").click()
+    expect(page.locator(".notice.busy")).to_contain_text("%")
+    button(page, "Stop").click()
+    expect(page.locator("#notice")).to_contain_text("Stopped before")
+    expect(page.locator("#caption b")).to_have_text("Recorded run")
+
+
+def test_a_prompt_of_html_stays_text(page):
+    prompt = "<b>bold</b><img src=x onerror=alert(1)>" * 6
+    page.get_by_label("Prompt text").fill(prompt)
+    set_length(page, 12)
+    page.get_by_label("Skip the chat template").check()
+    run_to_the_end(page)
+    expect(page.locator("#columns .text").first).to_contain_text("<b>bold</b>")
+    expect(page.locator("#snippets pre").first).to_contain_text(prompt)
+    assert page.locator("#results img, #columns .text b").count() == 0
+    rows = list(csv.DictReader(io.StringIO(download(page, "Download CSV").read_text("utf-8-sig"))))
+    assert [(row["cache"], row["prompt"]) for row in rows] == [
+        (cache, prompt) for cache in ("full", "quanto:2", "packed:2")
+    ]
+
+
+def test_a_saved_run_opens_and_its_tokens_can_be_inspected(page, tmp_path):
+    path = tmp_path / "run.json"
+    save_run(hostile_run(), path)
+    upload(page, "Open a saved run", path)
+    expect(page.locator("#caption b")).to_have_text("Saved run")
+    page.get_by_role("tab", name="Token by token").click()
+    page.locator("[data-lane='1'] [data-index='1']").click()
+    expect(page.locator("#detail")).to_contain_text("KL 0.5 nats")
+    assert page.locator("#detail li span").all_inner_texts() == ["90.0%", "60.0%"]
+    expect(page.locator("#stats")).to_contain_text(HOSTILE)
+    assert page.locator("#results img").count() == 0
+    assert load_run(download(page, "Download JSON")) == load_run(path)
+
+    path.write_text("[1, 2]")
+    upload(page, "Open a saved run", path)
+    expect(page.locator("#file-notice .error")).to_contain_text("run.json must hold one JSON object")
+
+
+def test_prompt_files_and_bad_input(page, tmp_path):
+    path = tmp_path / "prompt.txt"
+    path.write_bytes("Où est\r\nla gare ?".encode("utf-16"))
+    upload(page, "Upload", path)
+    expect(page.get_by_label("Prompt text")).to_have_value("Où est\nla gare ?")
+    path.write_bytes(bytes(range(256)))
+    upload(page, "Upload", path)
+    expect(page.locator("#notice .error")).to_contain_text("not a plain text file")
+    page.get_by_label("Prompt text").fill("")
+    button(page, "Run").click()
+    expect(page.locator("#notice .error")).to_contain_text("The prompt is empty")
+
+
+def test_one_click_calibrates_an_fp8_lane_and_the_answer_is_checked(page):
+    choose(page, "Prompt", "Recall of a detail")
+    choose(page, "Lane 1 backend", "half")
+    expect(page.get_by_label("Lane 1 bits")).to_have_value("16 bits")
+    choose(page, "Lane 2 backend", "none")
+    set_length(page, 16)
+    button(page, "Calibrate FP8 scales").click()
+    expect(page.locator("#notice")).to_contain_text("Lane 2 is fp8")
+    expect(page.get_by_label("Lane 2 bits")).to_have_value("8 bits")
+    run_to_the_end(page)
+    reference, half, fp8 = page.locator("#columns h3").all_inner_texts()
+    assert (reference, half) == ("reference", "half")
+    assert fp8.startswith("fp8,scales=")
+    assert page.locator("#columns .answer").all_inner_texts() == ["✓ says 7294"] * 3
