@@ -8,7 +8,8 @@ from tests.tiny import SMOLLM
 ARCHITECTURES = ("llama", "mistral", "mixtral", "qwen2", "phi3")
 _CARRIED = (
     "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads "
-    "max_position_embeddings rms_norm_eps rope_parameters tie_word_embeddings bos_token_id eos_token_id pad_token_id"
+    "max_position_embeddings rms_norm_eps rope_parameters tie_word_embeddings "
+    "bos_token_id eos_token_id pad_token_id"
 )
 
 

@@ -51,7 +51,7 @@ def make_cache(spec: str | CacheSpec, model: Any, *, reserve_tokens: int = 0) ->
 def check_cache(
     spec: CacheSpec, geometry: Geometry, workload: Workload | None = None, model: Any = None
 ) -> None:
-    """Raise InputError unless the spec suits the geometry, and the workload and the weights if they are given."""
+    """Raise InputError unless the spec suits the geometry and, if given, the workload and the weights."""
     backend = spec.backend
     if geometry.latent and not isinstance(backend, Full):
         raise InputError(

@@ -96,7 +96,7 @@ class Fp8(Backend):
 
 
 class StockFp8Layer(Layer):
-    """Stands in front of transformers' `Fp8QuantizedLayer`, whose codes are [batch, kv_heads, tokens, dim]."""
+    """Stands in front of transformers' `Fp8QuantizedLayer`, whose codes have the shape of the keys."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -106,7 +106,7 @@ class FusedLayer(Layer):
         return Handle(self, keys, values)
 
     def append(self, keys: Tensor, values: Tensor, real: Tensor | None) -> None:
-        """Store new tokens. `real` [batch, newest positions] is false at padding, which is stored as zeros."""
+        """Store new tokens. `real` [batch, newest positions] is false at padding, stored as zeros."""
         for kind, (buffer, states) in enumerate(((self.key_rows, keys), (self.value_rows, values))):
             if states.requires_grad:
                 states = states.detach()
@@ -117,7 +117,7 @@ class FusedLayer(Layer):
             buffer.append(saturate(states, self.storage_dtype))
 
     def settle(self, find_real: Callable[[], Tensor | None]) -> None:
-        """Tidy up after attention. `find_real` gives [batch, newest positions], and is called only if needed."""
+        """Tidy up after attention. `find_real` gives `real`, and is called only if needed."""
         expired = self.key_rows.count - (self.cumulative_length - self.keep_from)
         # A bucket at a time, since dropping moves every row; but a prompt's excess goes at once.
         if expired >= self.key_rows.bucket or (expired > 0 and self.key_rows.count == self.cumulative_length):

@@ -5,14 +5,13 @@ from typing import Annotated
 
 import typer
 
-from kvlens import presets
 from kvlens.cli import shared
 from kvlens.errors import InputError
 from kvlens.textfiles import check_writable, read_text
 
 
 def calibrate(
-    model: shared.Model = presets.models()[0].id,
+    model: shared.Model = shared.DEFAULT_MODEL,
     out: Annotated[
         Path | None, typer.Option(help="Where to save the scales.", show_default="scales.json")
     ] = None,
@@ -27,7 +26,7 @@ def calibrate(
     device: shared.Device = "auto",
     as_json: shared.AsJson = False,
 ) -> None:
-    """Measure the largest keys and values, for fp8,scales=FILE. Without prompts, the shipped ones are used."""
+    """Measure the largest keys and values for fp8,scales=FILE, on your prompts or the shipped ones."""
     if out is not None and quant_config is not None:
         raise InputError("The Gaudi file's dump_stats_path already says where to save. Leave --out out.")
     prompts = [*(prompt or []), *map(read_text, prompt_file or [])]

@@ -19,7 +19,7 @@ INTERRUPTED = 130
 
 
 def compare(
-    model: shared.Model = presets.models()[0].id,
+    model: shared.Model = shared.DEFAULT_MODEL,
     prompt: Annotated[str | None, typer.Option(help="The prompt itself.")] = None,
     prompt_file: Annotated[Path | None, typer.Option(help="A text file that holds the prompt.")] = None,
     preset: Annotated[

@@ -14,7 +14,10 @@ from rich.progress import Progress as ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from kvlens import presets
 from kvlens.runs import Progress, Watch
+
+DEFAULT_MODEL = presets.models()[0].id
 
 Model = Annotated[str, typer.Option(help="A Hub id or a folder.")]
 Caches = Annotated[list[str] | None, typer.Option(help="A cache spec such as packed:4. Repeat it for more.")]
@@ -51,7 +54,7 @@ def print_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 @contextmanager
 def showing_progress() -> Iterator[Watch]:
-    """A bar on a terminal, else a line a stage. Whatever a library prints meanwhile goes to standard error."""
+    """A bar on a terminal, else a line a stage. What a library prints meanwhile goes to standard error."""
     console = Console(stderr=True)
     # No refresh thread: it would take time from the lane that is being timed.
     columns = TextColumn("{task.description}", markup=False), BarColumn()

@@ -116,7 +116,7 @@ def _check_fit(model: str, need: int, device: torch.device) -> None:
 
 
 def _checkpoint_dtype(model: str) -> torch.dtype:
-    """The 16-bit type of the stored matrices, else float32. A config's `dtype` can be wrong, and would round them."""
+    """The stored 16-bit type, else float32. The config's `dtype` can be wrong, and would round them."""
     folder = hub.local_folder(model) or Path(str(try_to_load_from_cache(model, "config.json"))).parent
     stored = set()
     with hub.explaining_failures(model):

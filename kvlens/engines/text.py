@@ -35,7 +35,7 @@ def encode_prompt(
     ids = list(tokenizer(prompt, add_special_tokens=not templated, verbose=False)["input_ids"])
     if not ids:
         raise InputError(
-            "The model's tokenizer made no tokens of the prompt. Check that the model has its tokenizer files."
+            "The prompt gave no tokens. Check that the model has its tokenizer files."
         )
     if max_positions and len(ids) + new_tokens > max_positions:
         room = max_positions - len(ids)

@@ -126,8 +126,8 @@ def compare(
 
 
 def _projected_bytes(spec: CacheSpec) -> int | None:
-    """As a GPU would hold it, with 16-bit arithmetic. Layers chosen for one model say nothing of another's."""
-    if spec.named_layers:
+    """As a GPU would hold it, with 16-bit arithmetic. A choice of layers does not carry over."""
+    if spec.named_layers or spec == REFERENCE:
         return None
     return predict_bytes(spec, MISTRAL_7B, PROJECTED_TOKENS, itemsize=2)
 
@@ -138,6 +138,6 @@ def _check_fit(engine: Engine, specs: list[CacheSpec], tokens: int) -> None:
     need = 2 * sum(sizes) + max(sizes)
     if need > (available := available_bytes(engine.device)):
         raise InputError(
-            f"These caches will not fit: they need {format_bytes(need)}, and {format_bytes(available)} is free. "
+            f"These caches will not fit: they need {format_bytes(need)}; {format_bytes(available)} is free. "
             "Use a shorter prompt, fewer lanes or a smaller bucket."
         )

@@ -86,7 +86,7 @@ class QuantConfig(BaseModel):
             scales = "unit"
         elif not self.scales_path.is_file():
             raise InputError(
-                f"Nothing is measured yet: {self.scales_path} is missing. Run `kvlens calibrate --quant-config` first."
+                f"{self.scales_path} is missing. Run `kvlens calibrate --quant-config` first."
             )
         else:
             scales = quote_path(self.scales_path) + ("" if method == "maxabs_arbitrary" else ",pow2=on")

@@ -73,7 +73,7 @@ def _rotate(x: int, cos: int, sin: int, rotary_dim: int) -> None:
 @kernel()
 def run_stage(steps: Any, layers: Any, stage: int, attended: int, vocabulary: int, logits: int) -> None:
     """Everything between two attentions: the rest of layer `stage - 1`, then layer `stage` up to its
-    queries, keys and values. The last entry of `layers` holds the final norm and, as `qkv`, the output head."""
+    queries, keys and values. The last of `layers` holds the final norm and, as `qkv`, the output head."""
     step = steps[0]
     batch, width, inner = step.batch, step.width, step.inner
 

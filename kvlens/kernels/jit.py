@@ -34,11 +34,16 @@ def _cache_directory() -> str:
 
 _CACHE_DIRECTORY = _cache_directory()
 _routines: list[Any] = []
+_this_thread = threading.local()
 
 
 def worker_count() -> int:
     """The kernels follow torch's thread setting."""
-    return min(torch.get_num_threads(), _POOL_SIZE)
+    count = min(torch.get_num_threads(), _POOL_SIZE)
+    if getattr(_this_thread, "workers", None) != count:  # numba keeps its setting for each thread
+        numba.set_num_threads(count)
+        _this_thread.workers = count
+    return count
 
 
 def helper(function: Callable[..., Any]) -> Any:

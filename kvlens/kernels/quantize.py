@@ -44,7 +44,10 @@ def quantize(x: Tensor, levels: Tensor | int, counted: Tensor, refit: bool) -> t
 def quantize_keys(
     keys: Tensor, counted: Tensor, bits: int, *, per_channel: bool, mixed: bool, refit: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """keys [batch, kv_heads, blocks, group, key_dim], counted [batch, 1, blocks, group] -> codes, grids, order."""
+    """keys [batch, kv_heads, blocks, group, key_dim], counted [batch, 1, blocks, group].
+
+    Returns the codes, the grids and the order of the channels.
+    """
     if not per_channel:
         codes, scale, zero = quantize(keys, 2**bits - 1, counted[..., None], refit)
         return pack(codes.mT, bits), torch.cat([scale, zero], -1).mT, None
