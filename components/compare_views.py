@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Iterable
 from html import escape
 
 from kvlens.report import tables, verdicts
@@ -29,28 +28,25 @@ def caption(run: CompareRun, origin: str) -> str:
 
 
 def columns(run: CompareRun) -> str:
-    cards = (_column(run, lane, position) for position, lane in enumerate(run.lanes))
-    return _grid(min(len(run.lanes), MAX_COLUMNS), cards)
+    return _grid([_column(run, lane, position) for position, lane in enumerate(run.lanes)])
 
 
 def verdict_row(run: CompareRun) -> str:
-    return _grid(
-        min(len(run.lanes), MAX_COLUMNS),
-        (_verdict(run, lane, position) for position, lane in enumerate(run.lanes)),
-    )
+    return _grid([_verdict(run, lane, position) for position, lane in enumerate(run.lanes)])
 
 
 def shaded(run: CompareRun) -> str:
     """The reference's text once for each lane, coloured more where that lane's twin strayed further."""
-    cards = (_shaded_column(run, lane, position) for position, lane in enumerate(run.lanes) if position)
-    return _grid(min(max(len(run.lanes) - 1, 1), MAX_COLUMNS - 1), cards)
+    cards = [_shaded_column(run, lane, position) for position, lane in enumerate(run.lanes) if position]
+    return _grid(cards, MAX_COLUMNS - 1)  # the token's detail takes the reference's place
 
 
 def token_hint() -> str:
     return _detail(
         "Where they disagree",
-        "<p>Each lane was also fed the reference's text. The stronger a token's colour, the further the lane's "
-        f'prediction of it was from the reference\'s.</p><p class="scale"><span>{SHADE_FROM:g}</span><i></i>'
+        "<p>Each lane was also fed the reference's text. The stronger a token's colour, the further the "
+        "lane's prediction of it was from the reference's.</p>"
+        f'<p class="scale"><span>{SHADE_FROM:g}</span><i></i>'
         f"<span>{SHADE_TO:g} nat of KL</span></p><p>An <u>underlined</u> token is one where the lane would "
         "have picked another. <b>Click a token</b> to see what each expected.</p>",
     )
@@ -113,8 +109,8 @@ def snippets(run: CompareRun) -> str:
     )
 
 
-def _grid(columns: int, cards: Iterable[str]) -> str:
-    return f'<div class="lanes" style="--columns:{columns}">{"".join(cards)}</div>'
+def _grid(cards: list[str], most: int = MAX_COLUMNS) -> str:
+    return f'<div class="lanes" style="--columns:{min(len(cards), most)}">{"".join(cards)}</div>'
 
 
 def _tint(position: int) -> str:

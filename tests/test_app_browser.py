@@ -19,6 +19,7 @@ from tests.sample_run import HOSTILE, hostile_run
 
 pytestmark = [pytest.mark.browser, pytest.mark.real_model]
 PATIENCE = 240  # seconds; a first run downloads the model and compiles the kernels
+SLOW = {"timeout": PATIENCE * 1000}
 TEXTS = "[...document.querySelectorAll('#columns .text')].map(text => text.textContent.length)"
 POINTS = "[...document.querySelectorAll('.plot')].map(plot => plot.data?.[0].x.length ?? 0)"
 
@@ -48,7 +49,7 @@ def address(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def browser():
-    expect.set_options(timeout=PATIENCE * 1000)
+    expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
 
@@ -57,7 +58,7 @@ def browser():
 def page(browser, address):
     """A fresh visit, which must raise no script error or dialog, and ask nothing of another host."""
     page = browser.new_page(viewport={"width": 1440, "height": 900})
-    page.set_default_timeout(PATIENCE * 1000)
+    page.set_default_timeout(60_000)
     faults = []
     page.on("pageerror", lambda error: faults.append(error))
     page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
@@ -98,7 +99,7 @@ def download(page, name):
 
 def run_to_the_end(page):
     button(page, "Run").click()
-    expect(page.locator("#caption b:text-is('Done'), .notice.error")).to_be_visible()
+    expect(page.locator("#caption b:text-is('Done'), .notice.error")).to_be_visible(**SLOW)
     assert page.locator(".notice.error").all_inner_texts() == []
 
 
@@ -118,10 +119,10 @@ def test_columns_grow_charts_fill_and_stop_keeps_the_measurements(page):
     set_length(page, 1024)
     page.get_by_label("Keep writing past the end").check()
     button(page, "Run").click()
-    expect(page.locator("#caption b")).to_have_text("Running")
+    expect(page.locator("#caption b")).to_have_text("Running", **SLOW)
     before = page.evaluate(TEXTS)
     assert len(before) == 3
-    page.wait_for_function(f"before => {TEXTS}.every((length, i) => length > before[i])", arg=before)
+    page.wait_for_function(f"before => {TEXTS}.every((length, i) => length > before[i])", arg=before, **SLOW)
     live = "[...document.querySelectorAll('.plot')].every(plot => plot.layout.xaxis.range[1] > 1000)"
     page.wait_for_function(f"{live} && {POINTS}.every(points => points > 1)")
     expect(page.locator("#caption b")).to_have_text("Running")
@@ -138,16 +139,16 @@ def test_columns_grow_charts_fill_and_stop_keeps_the_measurements(page):
 def test_stop_during_the_prefill(page):
     page.get_by_label("Prompt text").fill("A long prompt. " * 1800)
     button(page, "Run").click()
-    expect(page.locator(".notice.busy")).to_contain_text("%")
+    expect(page.locator(".notice.busy")).to_contain_text("%", **SLOW)
     button(page, "Stop").click()
     expect(page.locator("#notice")).to_contain_text("Stopped before")
     expect(page.locator("#caption b")).to_have_text("Recorded run")
 
 
 def test_a_prompt_of_html_stays_text(page):
-    prompt = "<b>bold</b><img src=x onerror=alert(1)>" * 6
+    prompt = "<img src=x onerror=alert(1)>" + "<b>bold</b> " * 20 + "<b>"
     page.get_by_label("Prompt text").fill(prompt)
-    set_length(page, 12)
+    set_length(page, 16)
     page.get_by_label("Skip the chat template").check()
     run_to_the_end(page)
     expect(page.locator("#columns .text").first).to_contain_text("<b>bold</b>")
@@ -197,7 +198,7 @@ def test_one_click_calibrates_an_fp8_lane_and_the_answer_is_checked(page):
     choose(page, "Lane 2 backend", "none")
     set_length(page, 16)
     button(page, "Calibrate FP8 scales").click()
-    expect(page.locator("#notice")).to_contain_text("Lane 2 is fp8")
+    expect(page.locator("#notice")).to_contain_text("Lane 2 is fp8", **SLOW)
     expect(page.get_by_label("Lane 2 bits")).to_have_value("8 bits")
     run_to_the_end(page)
     reference, half, fp8 = page.locator("#columns h3").all_inner_texts()
