@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import kvlens
-from kvlens.cli import calibrate, compare, serve
+from kvlens.cli import calibrate, compare, doctor, plan, serve
 from kvlens.cli.shared import say
 from kvlens.errors import InputError
 
@@ -14,6 +14,8 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command("app")(serve.serve)
 app.command()(compare.compare)
 app.command()(calibrate.calibrate)
+app.command()(plan.plan)
+app.command()(doctor.doctor)
 
 
 @app.callback(invoke_without_command=True)

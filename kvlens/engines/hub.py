@@ -42,8 +42,16 @@ def local_folder(model: str) -> Path | None:
 
 def load_config(model: str) -> Any:
     """The config of a decoder-only language model that transformers itself can run."""
+    return read_config(config_file(model), model)
+
+
+def config_file(model: str) -> Path:
     folder = local_folder(model)
-    path = folder / "config.json" if folder else _fetch(model, "config.json")
+    return folder / "config.json" if folder else _fetch(model, "config.json")
+
+
+def read_config(path: Path, model: str) -> Any:
+    """`path` is a file named config.json, and `model` is what messages call it."""
     kind = read_json_object(path).get("model_type")
     if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
         raise InputError(
@@ -122,7 +130,7 @@ def _explain(model: str, error: BaseException) -> str:
             f"{model} is gated. Accept its terms on huggingface.co, then run `hf auth login` or set HF_TOKEN."
         )
     if statuses & {401, 403, 404}:
-        return f"The model {model} was not found on the Hub, or is not open to you. Check the spelling, or give a folder."
+        return f"{model} was not found on the Hub, or is not open to you. Check the name, or give a folder."
     offline = (hub_errors.LocalEntryNotFoundError, hub_errors.OfflineModeIsEnabled, ConnectionError)
     if any(isinstance(cause, offline) or type(cause).__module__.startswith("http") for cause in causes):
         return (
