@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache
 
+from kvlens.caches.build import our_layers
 from kvlens.errors import InputError
 
 
@@ -31,6 +32,21 @@ def prefill_in_chunks(
             attention_mask=mask[:, :end],
             position_ids=positions[:, start:end],
         )
+
+
+@torch.no_grad()
+def logits_as_decoded(model: Any, input_ids: Tensor, cache: Cache) -> Tensor:
+    """The logits [batch, tokens, vocabulary] that feeding a filled cache a token at a time would give.
+
+    A cache's old tokens change only at a flush, so each stretch up to one can go in a single pass.
+    """
+    logits = []
+    while input_ids.shape[1]:
+        flushes = filter(None, (layer.steps_until_flush() for layer in our_layers(cache)))
+        count = min([input_ids.shape[1], *flushes])
+        logits.append(call_model(model, input_ids[:, :count], cache, logits_to_keep=count))
+        input_ids = input_ids[:, count:]
+    return torch.cat(logits, dim=1)
 
 
 def call_model(model: Any, input_ids: Tensor, cache: Cache, logits_to_keep: int = 1, **inputs: Any) -> Tensor:

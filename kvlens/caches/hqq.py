@@ -33,9 +33,16 @@ class Hqq(GroupwiseBackend):
         super().__post_init__()
         if self.bits.keys == 3 and 1 in self.axes():
             raise InputError("HQQ cannot pack 3 bits on axis 1. Use hqq:3, which takes axis 0, or hqq:4.")
+        for name in ("axis_key", "axis_value"):  # so that equal settings have one canonical spec
+            if getattr(self, name) == self._usual_axis:
+                object.__setattr__(self, name, None)
+
+    @property
+    def _usual_axis(self) -> int:
+        return 0 if self.bits.keys == 3 else 1
 
     def axes(self) -> tuple[int, int]:
-        usual = 0 if self.bits.keys == 3 else 1
+        usual = self._usual_axis
         return (
             usual if self.axis_key is None else self.axis_key,
             usual if self.axis_value is None else self.axis_value,

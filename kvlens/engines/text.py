@@ -34,9 +34,7 @@ def encode_prompt(
             ) from error
     ids = list(tokenizer(prompt, add_special_tokens=not templated, verbose=False)["input_ids"])
     if not ids:
-        raise InputError(
-            "The prompt gave no tokens. Check that the model has its tokenizer files."
-        )
+        raise InputError("The prompt gave no tokens. Check that the model has its tokenizer files.")
     if max_positions and len(ids) + new_tokens > max_positions:
         room = max_positions - len(ids)
         way_out = f"Shorten it, or ask for at most {room:,} new tokens." if room > 0 else "Shorten it."

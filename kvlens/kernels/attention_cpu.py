@@ -166,9 +166,10 @@ def _attend_blocks(job: Any, head: int, first_block: int, scores: int, partial: 
     blocks = min(SPAN // job.group, job.block_count - first_block)
     stored = head * job.block_capacity + first_block
     query = job.query + 4 * head * job.share * job.key_dim
+    spare = scores + 4 * job.share * SPAN  # the second half of this worker's scratch
     for block in range(blocks):
         if job.keys_per_channel:
-            _score_per_channel(job, query, stored + block, scores + 4 * block * job.group)
+            _score_per_channel(job, query, stored + block, scores + 4 * block * job.group, spare)
         else:
             _score_per_token(job, query, stored + block, scores + 4 * block * job.group)
     _scale_and_cap(job, scores, blocks * job.group, job.scale)
@@ -187,11 +188,10 @@ def _attend_blocks(job: Any, head: int, first_block: int, scores: int, partial: 
 
 
 @helper
-def _score_per_channel(job: Any, query: int, block: int, scores: int) -> None:
+def _score_per_channel(job: Any, query: int, block: int, scores: int, weights: int) -> None:
     """q . (code * scale + zero) = (q * scale) . code + q . zero"""
     dim, bits = job.key_dim, job.key_bits
     scales = job.key_grids + 4 * block * dim
-    weights = scores + 4 * job.share * SPAN  # in the second half of this worker's scratch
     for g in range(job.share):
         source, target = query + 4 * g * dim, weights + 4 * g * SPAN
         offset = splat(0.0)

@@ -1,0 +1,53 @@
+"""Driving a model through a cache."""
+
+import torch
+
+from kvlens.caches import BACKENDS, unavailable_reason
+from kvlens.caches.feeding import cache_argument, call_model
+
+# Every backend at every width, and the other layers that a backend has.
+EVERY_WIDTH = [
+    f"{name}:{bits}" if len(backend.widths) > 1 else name
+    for name, backend in BACKENDS.items()
+    for bits in backend.widths
+]
+# One of each kind of layer, at its most exact, and flushing early.
+ONE_OF_EACH = [
+    "full",
+    "half",
+    "quanto:4,group=4,residual=16",
+    "hqq:8,group=16,residual=16",
+    "fp8",
+    "fp8,scales=unit",
+    "packed:8,group=16,window=8",
+]
+
+
+def runnable(specs):
+    """Older transformers has no fp8 layer. test_backends.py fails if any other backend is missing."""
+    return [spec for spec in specs if spec != "fp8" or unavailable_reason("fp8") is None]
+
+
+@torch.no_grad()
+def decode(model, tokens, cache, prompt_length, mask=None):
+    """Logits [batch, steps, vocabulary] after a prefill, one token at a time."""
+    mask = torch.ones_like(tokens) if mask is None else mask
+    positions = (mask.cumsum(1) - 1).clamp_min(0)
+    ends = range(prompt_length, tokens.shape[1] + 1)
+    starts = [cache.get_seq_length(), *ends]
+    logits = [
+        call_model(model, tokens[:, a:b], cache, attention_mask=mask[:, :b], position_ids=positions[:, a:b])
+        for a, b in zip(starts, ends, strict=False)
+    ]
+    return torch.cat(logits[1:], dim=1)
+
+
+def generate(model, tokens, cache=None, new_tokens=24, **options):
+    if cache is not None:
+        options[cache_argument(type(model))] = cache
+    options.setdefault("attention_mask", torch.ones_like(tokens))
+    return model.generate(tokens, max_new_tokens=new_tokens, do_sample=False, eos_token_id=None, **options)
+
+
+def relative_error(found, expected):
+    return float((found - expected).norm() / expected.norm())

@@ -1,0 +1,132 @@
+"""The compiled step against transformers in float32."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from kvlens import make_cache, parse_spec
+from kvlens.engines import load_engine, weights
+from kvlens.engines.compiled import CompiledEngine
+from kvlens.kernels import decoder
+from tests import tiny
+from tests.helpers import ONE_OF_EACH, decode, relative_error, runnable
+from tests.tiny import random_tokens, tiny_model
+
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "short_factor": [1.0] * 24,
+    "long_factor": [3.0] * 24,
+    "original_max_position_embeddings": 52,
+    "partial_rotary_factor": 0.5,
+}
+MODELS = {
+    **{family: (family, {}) for family in ("llama", "mistral", "mistral-window", "qwen2", "qwen3", "phi3")},
+    "biases": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    "yarn": ("llama", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}}),
+    "dynamic": ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}),
+    "longrope": ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 52}),
+}
+
+
+def both(model, folder):
+    tiny.save(model, folder)
+    return load_engine(str(folder)), AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def stepped(engine, spec, tokens, prompt_length):
+    cache = engine.fill_cache(parse_spec(spec), engine.prefill(tokens[0, :prompt_length].tolist()))
+    return torch.stack([engine.step(token, cache) for token in tokens[0, prompt_length:, None]], dim=1)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_match_transformers_in_float32(name, dtype, tmp_path):
+    family, overrides = MODELS[name]
+    engine, plain = both(tiny_model(family, **overrides).to(dtype), tmp_path)
+    tokens = random_tokens(64)
+    assert engine.name == "compiled", engine.note
+    assert engine.model.lm_head.weight.dtype == dtype
+    found, expected = (
+        stepped(engine, "full", tokens, 40),
+        decode(plain, tokens, make_cache("full", plain), 40),
+    )
+    assert (found - expected).abs().max() < 1e-3
+    assert torch.equal(found.argmax(-1), expected.argmax(-1))
+
+
+@pytest.mark.parametrize("spec", runnable(ONE_OF_EACH))
+def test_every_backend_goes_through_the_step_without_transformers(spec, tmp_path):
+    engine, plain = both(tiny_model("mistral-window").bfloat16(), tmp_path)
+    tokens = random_tokens(90)
+    engine.prefill(tokens[0, :40].tolist())
+    for layer in engine.model.model.layers:
+        layer.register_forward_pre_hook(lambda *_: pytest.fail("the forward pass ran"))
+    assert (
+        relative_error(stepped(engine, spec, tokens, 40), decode(plain, tokens, make_cache(spec, plain), 40))
+        < 5e-3
+    )
+
+
+@pytest.mark.parametrize("batch", [2, 3, 7, 33])
+def test_batches(batch, tmp_path):
+    engine, plain = both(tiny_model("qwen3").bfloat16(), tmp_path)
+    tokens, cache = random_tokens(6, batch), make_cache("full", engine.model)
+    found = torch.stack([engine.step(column, cache) for column in tokens.T], dim=1)
+    assert (found - plain(tokens).logits).abs().max() < 1e-3
+
+
+def test_a_matrix_widened_in_slices_gives_the_same_logits(tmp_path, monkeypatch):
+    monkeypatch.setattr(weights, "_LARGEST_WIDENED", 5000)
+    engine, plain = both(tiny_model("qwen2").bfloat16(), tmp_path)
+    tokens = random_tokens(9)
+    torch.testing.assert_close(engine.prefill(tokens[0].tolist()).logits, plain(tokens).logits[0, -1])
+
+
+def test_weights_are_held_once_in_half_the_memory(tmp_path):
+    engine, plain = both(tiny_model(tie_word_embeddings=True).bfloat16(), tmp_path)
+    storages = {
+        weight.untyped_storage().data_ptr(): weight.untyped_storage().nbytes()
+        for weight in engine.model.parameters()
+    }
+    assert list(storages.values()) == [pytest.approx(2 * plain.num_parameters(), rel=0.01)]
+
+
+def test_a_config_that_misstates_the_dtype_rounds_nothing(tmp_path):
+    config = Path(tiny.save(tiny_model(), tmp_path), "config.json")
+    config.write_text(json.dumps({**json.loads(config.read_text()), "dtype": "bfloat16"}))
+    assert load_engine(str(tmp_path)).model.lm_head.weight.dtype == torch.float32
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "reason"),
+    [
+        ("gpt2", {}, "not a Llama-shaped"),
+        ("llama", {"hidden_act": "gelu"}, "gelu"),
+        ("llama", {"intermediate_size": 50}, "16"),
+    ],
+)
+def test_other_models_use_the_forward_pass_and_say_why(family, overrides, reason, tmp_path):
+    engine, _ = both(tiny_model(family, **overrides).bfloat16(), tmp_path)
+    assert (engine.name, engine.dtype) == ("transformers", torch.float32)
+    assert reason in engine.environment().engine_note
+
+
+def test_a_step_that_differs_is_not_used(tmp_path, monkeypatch):
+    run_stage = decoder.run_stage
+
+    def with_wrong_epsilon(step, *arguments):
+        step["epsilon"] = 0.01
+        run_stage(step, *arguments)
+
+    monkeypatch.setattr(decoder, "run_stage", with_wrong_epsilon)
+    engine, plain = both(tiny_model().bfloat16(), tmp_path)
+    assert not isinstance(engine, CompiledEngine)
+    assert "logits differ" in engine.note
+    tokens = random_tokens(12)
+    torch.testing.assert_close(
+        stepped(engine, "full", tokens, 8), plain(tokens).logits[:, 8:], atol=1e-4, rtol=0
+    )

@@ -1,0 +1,119 @@
+import threading
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvlens.kernels import attention, attention_cpu, attention_torch
+from kvlens.kernels.bitpack import pack, unpack
+from kvlens.kernels.examples import random_case
+from kvlens.kernels.hadamard import hadamard
+from kvlens.kernels.layout import MASKED, Rows, Scoring
+from kvlens.kernels.quantize import quantize
+
+seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
+widths = st.sampled_from([2, 3, 4, 8])
+ROW_DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2]
+cases = st.builds(
+    random_case,
+    st.integers(0, 1000),
+    bits=st.none() | st.tuples(widths, widths),
+    row_dtype=st.sampled_from(ROW_DTYPES),
+    batch=st.integers(1, 3),
+    kv_heads=st.integers(1, 3),
+    share=st.sampled_from([1, 2, 3, 4, 7]),
+    dim=st.sampled_from([16, 32, 64, 80, 96, 128, 256]),
+    row_count=st.sampled_from([1, 17, 256, 300]),
+    block_count=st.sampled_from([1, 3, 9]),
+    group=st.sampled_from([16, 32, 64, 128, 256]),
+    sinks=st.sampled_from([0, 1, 4]),
+    keys_per_channel=st.booleans(),
+    mixed=st.booleans(),
+    rotate=st.booleans(),
+    masked=st.booleans(),
+    softcap=st.sampled_from([None, 2.0, 50.0]),
+    first=st.sampled_from([0, 2, 70, 600]),
+)
+
+
+@seeded
+@given(cases)
+def test_the_fused_kernel_matches_the_torch_path(case):
+    torch.testing.assert_close(
+        attention_cpu.attend(*case), attention_torch.attend(*case), rtol=1e-4, atol=1e-4
+    )
+
+
+@settings(seeded, max_examples=50)
+@given(cases)
+def test_the_torch_path_matches_textbook_attention(case):
+    query, rows, blocks, scoring = case
+    keys, values = attention_torch.materialize(rows, blocks, scoring.first)
+    keys, values = (states.repeat_interleave(query.shape[1] // keys.shape[1], 1) for states in (keys, values))
+    scores = query @ keys.mT * scoring.scale
+    if scoring.softcap:
+        scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
+    if scoring.bias is not None:
+        scores = scores + scoring.bias.masked_fill(scoring.bias == MASKED, -torch.inf)
+    expected = scores.softmax(-1).nan_to_num() @ values
+    torch.testing.assert_close(attention_torch.attend(*case), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ROW_DTYPES[1:])
+def test_every_finite_stored_number_is_read_exactly(dtype):
+    patterns = torch.arange(256**dtype.itemsize).to(torch.uint8 if dtype.itemsize == 1 else torch.int16)
+    numbers = patterns.view(dtype).float().nan_to_num(0, 0, 0).to(dtype).view(-1, 1, 1, 256)
+    rows = Rows(torch.zeros_like(numbers), numbers, 1)
+    assert torch.equal(
+        attention_cpu.attend(torch.zeros(numbers.shape), rows, None, Scoring(1.0)), numbers.float()
+    )
+
+
+@pytest.mark.parametrize("bits", [1, 2, 3, 4, 5, 8])
+def test_codes_survive_packing_in_exactly_their_bits(bits):
+    codes = torch.randint(2**bits, (3, 40, 16), generator=torch.Generator().manual_seed(0))
+    assert pack(codes, bits).nbytes == codes.numel() * bits // 8
+    assert torch.equal(unpack(pack(codes, bits), bits, 40), codes.float())
+
+
+@pytest.mark.parametrize("size", [32, 80, 96, 256])
+def test_the_rotation_undoes_itself(size):
+    torch.testing.assert_close(hadamard(size) @ hadamard(size), torch.eye(size))
+
+
+def test_refitting_lowers_the_error_of_a_min_max_grid():
+    x = torch.randn(200, 64, generator=torch.Generator().manual_seed(0))
+    errors = []
+    for refit in (False, True):
+        codes, scale, zero = quantize(x, 3, torch.ones(64, dtype=torch.bool), refit)
+        errors.append((codes * scale.float() + zero.float() - x).square().mean())
+    assert errors[1] < 0.6 * errors[0]
+
+
+def test_threads_can_share_the_kernel():
+    case, results = random_case(0, bits=(4, 4)), []
+    threads = [
+        threading.Thread(target=lambda: results.extend(attention_cpu.attend(*case) for _ in range(20)))
+        for _ in range(4)
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert len(results) == 80
+    assert all(torch.equal(result, attention_cpu.attend(*case)) for result in results)
+
+
+@pytest.mark.parametrize(
+    ("broken", "reason"),
+    [(lambda *case: attention_torch.attend(*case) + 0.1, "failed its self-check"), (None, "did not load")],
+)
+def test_the_torch_path_takes_over_from_a_broken_kernel(monkeypatch, broken, reason):
+    case = random_case(0, bits=(4, 2))
+    assert attention.attend(*case)[1] == "numba"
+    monkeypatch.setattr(attention_cpu, "attend", broken)
+    monkeypatch.setattr(attention, "fused_kernel", attention.fused_kernel.__wrapped__)
+    output, path = attention.attend(*case)
+    assert torch.equal(output, attention_torch.attend(*case))
+    assert path.startswith("torch") and reason in path
