@@ -7,9 +7,10 @@ from pydantic import ValidationError
 from kvlens.errors import InputError, describe_invalid
 from kvlens.runs.base import SCHEMA, Run
 from kvlens.runs.compare import CompareRun
+from kvlens.runs.verify import VerifyRun
 from kvlens.textfiles import read_json_object, write_atomically
 
-_KINDS: dict[str, type[Run]] = {"compare": CompareRun}
+_KINDS: dict[str, type[Run]] = {"compare": CompareRun, "verify": VerifyRun}
 
 
 def save_run(run: Run, path: str | Path) -> None:

@@ -1,0 +1,31 @@
+"""What the checks are told about a cache, and what they answer. Runs without kvlens too: see `verify_stock`."""
+
+from typing import Literal, NamedTuple
+
+REFERENCE = "full"
+TAIL = 16  # the most tokens that a check feeds after the prompt, or after a flush
+SHORT_WINDOW = 128  # a longer sliding window is shrunk to this; `packed` quantizes from 96 tokens on
+
+
+class Subject(NamedTuple):
+    cache: str
+    bits: int  # the narrowest that it uses
+    prompt: int  # tokens
+    flush: int | None  # the token after the prompt at which it next quantizes a batch of them
+    reaches_flush: bool
+    predicted_bytes: int  # after the prompt
+    ladder: dict[str, int]  # the same settings at rising widths: spec -> bits
+
+
+class Job(NamedTuple):
+    tokens: list[list[int]]  # two different texts
+    reference: Subject
+    subjects: list[Subject]
+    fallbacks: list[Subject]  # to try if key outliers ruin all the subjects
+    window: int | None  # the model's longest sliding window
+
+
+class Outcome(NamedTuple):
+    result: Literal["pass", "warn", "fail", "skipped"]
+    detail: str
+    figure: float | None = None
