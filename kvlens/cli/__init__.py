@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import kvlens
-from kvlens.cli import calibrate, compare, doctor, plan, serve
+from kvlens.cli import calibrate, compare, doctor, plan, serve, verify
 from kvlens.cli.shared import say
 from kvlens.errors import InputError
 
@@ -16,6 +16,7 @@ app.command()(compare.compare)
 app.command()(calibrate.calibrate)
 app.command()(plan.plan)
 app.command()(doctor.doctor)
+app.command()(verify.verify)
 
 
 @app.callback(invoke_without_command=True)
