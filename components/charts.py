@@ -24,7 +24,7 @@ async def _plotly_js(request: Request) -> FileResponse:
 PLOTLY_ROUTE = Route("/kvlens/plotly.min.js", _plotly_js)
 
 
-def chart_row(headings: Sequence[tuple[str, str]], value: str) -> gr.HTML:
+def chart_row(headings: Sequence[tuple[str, str]], value: str, name: str = "charts") -> gr.HTML:
     """One chart for each (title, key). Its values come from `payload`."""
     cards = "".join(
         f"<figure class='card chart'><figcaption><b>{escape(title)}</b>"
@@ -32,7 +32,7 @@ def chart_row(headings: Sequence[tuple[str, str]], value: str) -> gr.HTML:
         for title, key in headings
     )
     return live_panel(
-        "charts",
+        name,
         value,
         static_text("charts.js"),
         html_template=f"<div class='charts'>{cards}</div>",

@@ -5,7 +5,7 @@ import os
 
 import gradio as gr
 
-from . import charts, compare, theme
+from . import charts, compare, decide, theme
 from .services import Services
 
 MAX_UPLOAD = "16mb"
@@ -29,7 +29,11 @@ def build(services: Services) -> gr.Blocks:
         delete_cache=(UPLOAD_SECONDS, UPLOAD_SECONDS),
     ) as page:
         theme.panel(_MASTHEAD)
-        compare.CompareTab(services)
+        with gr.Tabs(elem_id="pages"):
+            with gr.Tab("Compare"):
+                compare.CompareTab(services)
+            with gr.Tab("Decide"):
+                decide.lay_out(services)
     # Gradio polls its queue every millisecond, and each poll takes a core and the GIL from the decoding.
     page._queue.sleep_when_free = page._queue.progress_update_sleep_when_free = QUEUE_POLL_SECONDS
     return page
@@ -47,7 +51,7 @@ def launch(
         server_port=port,
         share=False,  # GRADIO_SHARE would open to the world a page that was built for its owner
         theme=theme.THEME,
-        css=theme.static_text("app.css"),
+        css=theme.static_text("app.css") + theme.static_text("plan.css"),
         app_kwargs={"routes": [charts.PLOTLY_ROUTE, services.feeds.route]},
         max_file_size=MAX_UPLOAD,
         run_history=False,

@@ -136,6 +136,20 @@ def test_columns_grow_charts_fill_and_stop_keeps_the_measurements(page):
     assert page.locator("#columns .text").first.text_content() == run.lanes[0].text
 
 
+def test_the_same_file_and_token_can_be_shown_again_after_a_run(page):
+    page.get_by_label("Prompt text").fill("Count to ten.")
+    set_length(page, 4)
+    page.get_by_role("tab", name="Token by token").click()
+    for run_after in (True, False):
+        upload(page, "Open a saved run", presets.recorded_run_path())
+        expect(page.locator("#caption b")).to_have_text("Saved run")
+        page.wait_for_function(f"{POINTS}.every(points => points > 4)")
+        page.locator("[data-lane='1'] [data-index='9']").click()
+        expect(page.locator("#detail")).to_contain_text("Token 10")
+        if run_after:
+            run_to_the_end(page)
+
+
 def test_stop_during_the_prefill(page):
     page.get_by_label("Prompt text").fill("A long prompt. " * 1800)
     button(page, "Run").click()
