@@ -4,6 +4,7 @@ import argparse
 import json
 import statistics
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import torch
 
@@ -71,7 +72,7 @@ def main() -> None:
     print_environment(arguments.model, engine)
 
     scales = cache_folder() / "scales" / "benchmark.json"
-    calibrate(engine, arguments.model, [Path("README.md").read_text(encoding="utf-8")[:4000]]).save(scales)
+    calibrate(engine, arguments.model, [topics["types"][:6000]]).save(scales)
     specs = [*SPECS, f'fp8,scales="{scales}"', *(INGREDIENTS if arguments.ingredients else [])]
     per_passage, bits = mean_kls(engine, specs), bits_per_value(engine, specs)
     kl = {spec: statistics.fmean(means) for spec, means in per_passage.items()}

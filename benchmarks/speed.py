@@ -179,7 +179,7 @@ def main() -> None:
         )
         achieved, bandwidth = step_bytes * short["KV Lens `full`"], memory_bandwidth()
         print(
-            f"`full` at {SHORT} tokens reads {achieved / 1e9:.1f} GB/s; a plain read reaches {bandwidth / 1e9:.1f}.\n"
+            f"`full` at {SHORT} tokens reads {achieved / 1e9:.1f} of {bandwidth / 1e9:.1f} GB/s.\n"
         )
         long = decode_rates(engine, plain, path, LONG)
     packed, llama = (

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -57,6 +58,10 @@ def call_model(model: Any, input_ids: Tensor, cache: Cache, logits_to_keep: int 
     ]
 
 
-@functools.cache
 def cache_argument(model_class: type[Any]) -> str:
-    return "cache" if "cache" in inspect.signature(model_class.forward).parameters else "past_key_values"
+    return _cache_argument(model_class.forward)
+
+
+@functools.cache
+def _cache_argument(forward: Callable[..., Any]) -> str:
+    return "cache" if "cache" in inspect.signature(forward).parameters else "past_key_values"

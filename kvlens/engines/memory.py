@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from itertools import accumulate
+from typing import Any
 
 import torch
 
@@ -33,7 +34,7 @@ def peak_allocated(work: Callable[[], object], device: torch.device) -> int | No
             work()
         finally:
             torch.autograd._enable_record_function(True)
-    assert profile.kineto_results is not None
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    results: Any = profile.kineto_results
+    events = [event for event in results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
     return max(accumulate(event.nbytes() for event in events), default=0)

@@ -47,7 +47,7 @@ JOB = np.dtype(
         """.split()  # noqa: SIM905
     ]
 )
-_NO_BLOCKS = (0,) * 18
+_NO_BLOCKS: tuple[int, ...] = (0,) * 18
 
 
 def supports(query: Tensor, rows: Rows) -> bool:
@@ -64,10 +64,10 @@ def attend(query: Tensor, rows: Rows, blocks: Blocks | None, scoring: Scoring) -
     _, kv_heads, _, value_dim = values.shape
     share, workers = heads // kv_heads, worker_count()
 
-    row_tasks, block_tasks, block_fields = ceil_div(rows.count, SPAN), 0, _NO_BLOCKS
+    row_tasks, block_tasks, block_fields = ceil_div(rows.length, SPAN), 0, _NO_BLOCKS
     if blocks is not None:
         block_fields = _block_fields(blocks, key_dim)
-        block_tasks = ceil_div(blocks.count, SPAN // blocks.key_codes.shape[-1])
+        block_tasks = ceil_div(blocks.length, SPAN // blocks.key_codes.shape[-1])
         block_tasks += blocks.sink_positions.shape[1] > 0
     bias_fields = (0, 0, 0)
     if scoring.bias is not None:
@@ -85,7 +85,7 @@ def attend(query: Tensor, rows: Rows, blocks: Blocks | None, scoring: Scoring) -
         workers, batch, kv_heads, share, key_dim, value_dim, row_tasks, block_tasks,
         scoring.first, *bias_fields,
         FORMAT_OF[keys.dtype], keys.itemsize, keys.data_ptr(), values.data_ptr(), _address(rows.scales),
-        rows.count, rows.start, key_capacity, value_capacity,
+        rows.length, rows.start, key_capacity, value_capacity,
         *block_fields,
     )  # fmt: skip
     with LOCK:
@@ -118,7 +118,7 @@ def _block_fields(blocks: Blocks, key_dim: int) -> tuple[int, ...]:
         blocks.key_codes.data_ptr(), blocks.key_grids.data_ptr(),
         blocks.value_codes.data_ptr(), blocks.value_grids.data_ptr(),
         _address(blocks.key_order), 0 if blocks.key_order is None else tier_size(key_dim),
-        blocks.spans.data_ptr(), blocks.count, capacity, group,
+        blocks.spans.data_ptr(), blocks.length, capacity, group,
         blocks.key_bits, blocks.value_bits, blocks.keys_per_channel, _address(blocks.rotation),
         blocks.sink_positions.shape[1], blocks.sink_keys.data_ptr(), blocks.sink_values.data_ptr(),
         blocks.sink_positions.data_ptr(),

@@ -23,7 +23,7 @@ def attend(query: Tensor, rows: Rows, blocks: Blocks | None, scoring: Scoring) -
     kv_heads = rows.keys.shape[1]
     # The heads that share a KV head are stacked, so that keys are never repeated.
     stacked = query.float().reshape(batch, kv_heads, -1, key_dim) * scoring.scale
-    end = rows.start + rows.count
+    end = rows.start + rows.length
     query_positions = torch.arange(end - queries, end, device=query.device)[:, None]
 
     top = torch.full((*stacked.shape[:3], 1), MASKED / 2, device=query.device)
@@ -62,10 +62,10 @@ def pieces(rows: Rows, blocks: Blocks | None) -> Iterator[Piece]:
         if blocks.sink_positions.numel():
             yield blocks.sink_keys.float(), blocks.sink_values.float(), blocks.sink_positions
         step = max(1, TOKENS_AT_A_TIME // blocks.key_codes.shape[-1])
-        for index in range(0, blocks.count, step):
-            yield _dequantize(blocks, slice(index, min(index + step, blocks.count)), rows.keys.shape[-1])
-    for index in range(0, rows.count, TOKENS_AT_A_TIME):
-        end = min(index + TOKENS_AT_A_TIME, rows.count)
+        for index in range(0, blocks.length, step):
+            yield _dequantize(blocks, slice(index, min(index + step, blocks.length)), rows.keys.shape[-1])
+    for index in range(0, rows.length, TOKENS_AT_A_TIME):
+        end = min(index + TOKENS_AT_A_TIME, rows.length)
         keys, values = rows.keys[:, :, index:end].float(), rows.values[:, :, index:end].float()
         if rows.scales is not None:
             keys, values = keys * rows.scales[0, :, None, None], values * rows.scales[1, :, None, None]
@@ -101,7 +101,7 @@ def _dequantize(blocks: Blocks, part: slice, key_dim: int) -> Piece:
 def materialize(rows: Rows, blocks: Blocks | None, first: int) -> tuple[Tensor, Tensor]:
     """Keys and values from position `first` on, in order, for code that cannot read the stored form."""
     batch, kv_heads = rows.keys.shape[:2]
-    count = rows.start + rows.count - first
+    count = rows.start + rows.length - first
     # One extra row takes the unused slots.
     wholes = [
         torch.zeros(batch, kv_heads, count + 1, stored.shape[-1], device=stored.device)

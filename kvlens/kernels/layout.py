@@ -1,6 +1,6 @@
 """How cached tokens lie in memory: the contract between the caches and every attention kernel.
 
-All tensors are contiguous, and may have spare capacity past `count`.
+All tensors are contiguous, and may have spare capacity past `length`.
 """
 
 from typing import NamedTuple
@@ -15,7 +15,7 @@ class Rows(NamedTuple):
 
     keys: Tensor  # [batch, kv_heads, capacity, key_dim]
     values: Tensor  # [batch, kv_heads, capacity, value_dim]
-    count: int
+    length: int
     start: int = 0  # position of the first row in the sequence
     scales: Tensor | None = None  # [2, kv_heads], float32: what keys and values were divided by
 
@@ -35,7 +35,7 @@ class Blocks(NamedTuple):
         Tensor | None
     )  # [batch, kv_heads, capacity, key_dim], uint8: the channel in each row; see `key_tiers`
     spans: Tensor  # [1, 1, capacity, 2], int32: first position, and tokens (below `group` after a crop)
-    count: int
+    length: int
     key_bits: int
     value_bits: int
     keys_per_channel: bool
