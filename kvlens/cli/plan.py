@@ -8,14 +8,14 @@ import typer
 
 from kvlens.cli import shared
 from kvlens.report import plan as report
-from kvlens.runs.plan import DEFAULT_CACHES, Plan, PlanSettings
+from kvlens.runs.plan import DEFAULT_CACHES, DEFAULT_MODEL, Plan, PlanSettings
 
 
 def plan(
     model: Annotated[
         str,
         typer.Option(help="A Hub id, a folder, a config.json file, or a shipped geometry such as Llama-70B."),
-    ] = "Mistral-7B-Instruct-v0.2",
+    ] = DEFAULT_MODEL,
     cache: shared.Caches = None,
     tokens: Annotated[int, typer.Option(help="The context length.")] = 4096,
     batch: Annotated[int, typer.Option(help="Sequences held at once.")] = 1,

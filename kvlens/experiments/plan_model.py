@@ -15,6 +15,7 @@ from kvlens.geometry import Geometry
 
 _SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads")
 _MAX_SIZE = 2**40
+_MAX_WINDOWS = 8  # each adds to the search for the longest context; real models have one or two
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ def _check_sizes(geometry: Geometry) -> None:
         sizes += [shape.kv_heads, shape.key_dim, shape.value_dim, shape.window]
     if not all(size is None or (type(size) is int and 0 < size < _MAX_SIZE) for size in sizes):
         raise ValueError("heads, head sizes, windows and positions must be positive whole numbers")
+    if len({shape.window for shape in geometry.attention_layers}) > _MAX_WINDOWS:
+        raise ValueError(f"its layers have more than {_MAX_WINDOWS} different windows")
 
 
 def _state_bytes(config: Any) -> dict[int, int]:

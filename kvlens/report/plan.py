@@ -52,19 +52,20 @@ def workload_line(plan: Plan) -> str:
 
 
 def table(plan: Plan) -> tuple[list[str], list[list[str]]]:
-    headers = ["Cache", "Cache size", "Bits per value", "Against 16-bit", "With weights", "Fits"]
+    headers = ["Cache", "Fits", "Cache size"]
     headers += [f"Longest context at batch {plan.settings.batch:,}"]
     headers += [f"Largest batch at {_count(plan.settings.tokens, 'token')}"]
+    headers += ["With weights", "Bits per value", "Against 16-bit"]
     rows = [
         [
             short_spec(result.cache),
-            format_bytes(result.cache_bytes),
-            f"{result.bits_per_value:.2f}",
-            _against_16_bit(plan.bytes_16_bit / result.cache_bytes),
-            format_bytes(result.total_bytes),
             "cannot run" if result.problem else "yes" if result.fits else "no",
+            format_bytes(result.cache_bytes),
             _longest(result),
             f"{result.largest_batch:,}",
+            format_bytes(result.total_bytes),
+            f"{result.bits_per_value:.2f}",
+            _against_16_bit(plan.bytes_16_bit / result.cache_bytes),
         ]
         for result in plan.results
     ]
@@ -114,7 +115,7 @@ def notes(plan: Plan) -> list[str]:
 def memory_figure(plan: Plan) -> Figure:
     """Weights and cache against context length, under the line of usable memory."""
     traces = [
-        _line(place, result, [(at.tokens, (plan.weight_bytes + at.cache_bytes) / GIB) for at in result.curve])
+        _line(plan, place, [(at.tokens, (plan.weight_bytes + at.cache_bytes) / GIB) for at in result.curve])
         for place, result in enumerate(plan.results)
     ]
     weights, usable = plan.weight_bytes / GIB, plan.usable_bytes / GIB
@@ -151,8 +152,8 @@ def batch_figure(plan: Plan) -> Figure:
     shortest = min(plan.settings.tokens, plan.results[0].curve[-1].tokens // 64)
     traces = [
         _line(
+            plan,
             place,
-            result,
             [
                 (at.tokens, at.largest_batch)
                 for at in result.curve
@@ -170,14 +171,20 @@ def batch_figure(plan: Plan) -> Figure:
     return {"data": traces, "layout": layout}
 
 
-def _line(place: int, result: PlanResult, points: list[tuple[int, float]]) -> dict[str, Any]:
+def _line(plan: Plan, place: int, points: list[tuple[int, float]]) -> dict[str, Any]:
+    result = plan.results[place]
+    # Caches of one width are nearly of one size: dots let the line beneath show through.
+    covers = any(
+        abs(other.curve[-1].cache_bytes / result.curve[-1].cache_bytes - 1) < 0.04
+        for other in plan.results[:place]
+    )
     return {
         "type": "scatter",
         "mode": "lines" if len(points) > 1 else "markers",
         "name": escape(short_spec(result.cache), quote=False),  # Plotly reads tags in its labels
         "x": [x for x, _ in points],
         "y": [round(y, 4) for _, y in points],
-        "line": {"color": lane_colour(place), "width": 2.5},
+        "line": {"color": lane_colour(place), "width": 2.5, "dash": "dot" if covers else "solid"},
     }
 
 

@@ -11,6 +11,7 @@ from kvlens.units import GIB, MIB
 
 ITEMSIZES = {"bfloat16": 2, "float16": 2, "float32": 4}
 WEIGHT_BITS = (32, 16, 8, 4)
+DEFAULT_MODEL = "Mistral-7B-Instruct-v0.2"
 DEFAULT_CACHES = ("half", "fp8", "quanto:4", "packed:4", "packed:2")
 MAX_COUNT = 10**9  # of tokens, and of sequences
 _MAX_BYTES = 2**50
