@@ -14,7 +14,7 @@ from kvlens.experiments.plan import plan
 from kvlens.experiments.plan_configs import shipped_geometries
 from kvlens.experiments.plan_model import ModelFacts, describe_model, find_model
 from kvlens.report.labels import LANE_COLOURS
-from kvlens.runs import Run, Watch
+from kvlens.runs import Progress, Run, Watch
 from kvlens.runs.plan import DEFAULT_CACHES, DEFAULT_MODEL, ITEMSIZES, WEIGHT_BITS, PlanSettings
 from kvlens.textfiles import read_json_object
 
@@ -172,13 +172,16 @@ class PlanView:
         found: list[ModelFacts] = []
 
         def experiment(watch: Watch) -> Generator[Run, None, None]:
+            watch(Progress("Reading the model's config"))
             found.append(describe())
             yield from ()  # the result is not a run
 
         job = self._services.runner.submit(experiment)
+        state = job.state
         try:
-            while not (state := job.wait(job.state, PATIENCE_SECONDS)).finished:
-                yield {self._notice: notices.progress(state.progress) if state.progress else ""}
+            while not state.finished:
+                if (state := job.wait(state, PATIENCE_SECONDS)).progress:
+                    yield {self._notice: notices.progress(state.progress)}
         finally:
             job.cancel()
         if not found:

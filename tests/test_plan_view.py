@@ -1,0 +1,168 @@
+"""The Plan view in Chromium. The server runs in this process and loads no weights."""
+
+import json
+import shutil
+import threading
+from contextlib import contextmanager
+
+import gradio as gr
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from components import charts, plan_views, theme
+from components.launch import build
+from components.plan import PlanView, Visit
+from components.services import Services
+from kvlens.experiments.plan import plan
+from kvlens.experiments.plan_model import describe_model
+from kvlens.runs.plan import PlanSettings
+from tests import tiny
+
+MARKUP = "<img src=x onerror=alert(1)>"
+LINES = "[...document.querySelectorAll('#plan .plot')].map(plot => plot.data?.length ?? 0).join()"
+
+
+def config(**changes):
+    kind, sizes = tiny.FAMILIES["mistral-window"]
+    return {"model_type": kind, **sizes, **changes}
+
+
+class Form:
+    """The view, with the values that a browser would send for it."""
+
+    def __init__(self, local):
+        self.services = Services(local=local)
+        with gr.Blocks(analytics_enabled=False):
+            self.view = view = PlanView(self.services)
+        self.controls = [view._model, view._caches, *view._fields.values()]
+
+    def updates(self, changes):
+        values = {control: changes.get(control.label, control.value) for control in self.controls}
+        return self.view._update(values | {self.view._visit: Visit()})
+
+    def shown(self, changes):
+        return " ".join(list(self.updates(changes))[-1].values())
+
+
+def test_only_a_local_app_takes_paths_and_free_hub_ids(tiny_folder):
+    assert f"Will {tiny_folder} fit?" in Form(local=True).shown({"Model to plan for": tiny_folder})
+    public = Form(local=False)
+    for model in (tiny_folder, f"{tiny_folder}/config.json", "someone/something"):
+        assert "only the models in its menu" in public.shown({"Model to plan for": model})
+    assert "does not read files" in public.shown(
+        {"Caches to plan": [f"fp8,scales={tiny_folder}/config.json"]}
+    )
+    assert "Will Mixtral-8x7B fit?" in public.shown({"Model to plan for": "Mixtral-8x7B"})
+
+
+def test_settings_are_checked_on_the_server():
+    form = Form(local=False)
+    for changes, cause in [
+        ({"Batch": None}, "Batch is empty"),
+        ({"Batch": 10**12}, "batch"),
+        ({"Caches to plan": []}, "Choose from 1 to"),
+        ({"Caches to plan": ["half"] * 50}, "Choose from 1 to"),
+        ({"Memory": MARKUP}, "Cannot read the device memory &#x27;&lt;img"),
+    ]:
+        assert cause in form.shown(changes)
+
+
+def test_a_new_model_waits_for_a_run_and_a_known_one_does_not():
+    form, release = Form(local=False), threading.Event()
+
+    def run(watch):
+        release.wait(30)
+        yield from ()
+
+    form.services.runner.submit(run)
+    waiting = form.updates({"Model to plan for": "Llama-2-7B"})
+    assert "Waiting for the run" in next(waiting)[form.view._notice]
+    assert "Will Mistral" in form.shown({"Batch": 2})
+    release.set()
+    assert "Will Llama-2-7B fit?" in " ".join(list(waiting)[-1].values())
+
+
+def test_a_models_name_is_escaped():
+    made = plan(describe_model(MARKUP, config()), PlanSettings(caches=["half"]))
+    assert "Will &lt;img" in plan_views.summary(made)
+    assert "<img" not in plan_views.summary(made) + plan_views.working(made) + plan_views.figures(made)
+
+
+@contextmanager
+def visiting(local):
+    app = build(Services(local=local))
+    _, address, _ = app.launch(
+        server_name="127.0.0.1",
+        prevent_thread_lock=True,
+        quiet=True,
+        ssr_mode=False,
+        theme=theme.THEME,
+        css=theme.static_text("app.css") + theme.static_text("plan.css"),
+        app_kwargs={"routes": [charts.PLOTLY_ROUTE]},
+    )
+    expect.set_options(timeout=60_000)
+    try:
+        with sync_playwright() as playwright:
+            browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+            page, faults = browser.new_page(viewport={"width": 1440, "height": 900}), []
+            page.set_default_timeout(60_000)
+            page.on("pageerror", lambda error: faults.append(error))
+            page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+            page.goto(address)
+            page.get_by_role("tab", name="Decide").click()
+            yield page
+            assert faults == []
+    finally:
+        app.close()
+
+
+@pytest.mark.browser
+def test_a_visitor_plans_a_shipped_model_and_their_own(tmp_path):
+    def upload(text):
+        (tmp_path / "config.json").write_text(text)
+        with page.expect_file_chooser() as chooser:
+            page.get_by_role("button", name="Open a config.json").click()
+        chooser.value.set_files(tmp_path / "config.json")
+
+    def choose(menu, choice):
+        page.get_by_label(menu, exact=True).click()
+        page.get_by_role("option", name=choice, exact=True).click()
+
+    with visiting(local=False) as page:
+        summary, notice = page.locator("#plan-summary"), page.locator("#plan-notice")
+        half = summary.locator("tbody tr").first.locator("td")
+        expect(summary).to_contain_text("128 KiB of cache a token")
+        expect(half.nth(0)).to_have_text("no")
+        page.wait_for_function(f"{LINES} === '5,5'")
+
+        page.get_by_label("Batch", exact=True).fill("2")
+        expect(half.nth(1)).to_have_text("4.00 GiB")
+        expect(half.nth(0)).to_have_text("yes")
+        expect(page.locator("#plan-working")).to_contain_text("16,384 tokens × 2 sequences × 16 bits / 8")
+
+        page.get_by_label("Caches to plan").fill("packed:k4v2")
+        page.keyboard.press("Enter")
+        page.wait_for_function(f"{LINES} === '6,6'")
+        page.get_by_label("Batch", exact=True).focus()  # closes the menu
+
+        choose("Model to plan for", "Llama-3.1-70B")
+        expect(summary).to_contain_text("The weights alone do not fit")
+        choose("Weights", "4 bits")
+        page.get_by_label("Devices", exact=True).fill("2")
+        expect(summary).to_contain_text("10.3 GiB is left")
+
+        upload(json.dumps(config(model_type=MARKUP + "\ud800")))
+        expect(notice).to_contain_text(MARKUP)
+        upload("{ not JSON")
+        expect(notice).to_contain_text("not valid JSON")
+        upload(json.dumps(config()))
+        expect(summary).to_contain_text(f"window of {tiny.WINDOW} tokens")
+        expect(notice).to_be_hidden()
+        upload(json.dumps(config(sliding_window=96)))
+        expect(summary).to_contain_text("window of 96 tokens")
+        page.get_by_label("Batch", exact=True).fill("3")
+        expect(summary).to_contain_text("Projected for 3 sequences")
+        expect(summary).to_contain_text("Will config.json fit?")
+
+        page.set_viewport_size({"width": 390, "height": 844})
+        page.wait_for_function("document.documentElement.scrollWidth <= innerWidth")
