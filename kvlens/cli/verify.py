@@ -4,12 +4,11 @@ from typing import Annotated
 
 import typer
 
-from kvlens import presets
 from kvlens.cli import shared
 
 
 def verify(
-    model: shared.Model = presets.models()[0].id,
+    model: shared.Model = shared.DEFAULT_MODEL,
     cache: shared.Caches = None,
     random_weights: Annotated[
         bool, typer.Option("--random-weights", help="Use a shrunken model built from the config alone.")

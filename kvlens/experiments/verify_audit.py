@@ -53,7 +53,7 @@ class Audit:
     def feed(
         self, tokens: Tensor, real: Tensor | None = None, *, replay: bool = True, kept: int = 1
     ) -> Tensor:
-        """tokens [rows, count] -> the last `kept` logits. `replay` costs a second pass, and checks attention."""
+        """tokens [rows, count] -> the last `kept` logits. `replay` checks attention by a second pass."""
         tokens = tokens.to(self.model.device)
         real = torch.ones_like(tokens, dtype=torch.bool) if real is None else real.to(tokens.device)
         self.real = torch.cat([self.real, real], 1)
@@ -123,6 +123,11 @@ class Audit:
         # A handle can be opened only once, and attention must still get it, or the kernel goes untested.
         is_handle = not isinstance(result[0], Tensor)
         self.read[layer_idx] = copy.deepcopy(result[0]).to_tensors() if is_handle else result
+        count, due = self.read[layer_idx][0].shape[2], self.real.shape[1]
+        if window := getattr(self.ledger.layers[layer_idx], "sliding_window", None):
+            due = min(due, window - 1 + keys.shape[2])
+        if count < due:  # attention would crash on it, or worse, not notice
+            raise Fault(f"layer {layer_idx} gave back {count} tokens, where attention needs {due}", count)
         return result
 
     def _replay(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Pair:

@@ -113,11 +113,11 @@ class Checks:
         return Outcome("pass" if quality.kl <= KL_AT_8_BITS else "warn", detail, quality.error)
 
     def past_flush(self, subject: Subject) -> Outcome:
-        if subject.flush is None:
+        if subject.flush_at is None:
             return Outcome("skipped", "it stores each token as it comes, and never flushes")
-        if not subject.reaches_flush:
-            return Outcome("skipped", f"its flush at token {subject.prompt + subject.flush} is out of reach")
-        audit = self._after_prompt(subject)
+        if subject.flush_prompt is None:
+            return Outcome("skipped", f"its first flush, at token {subject.flush_at:,}, is out of reach")
+        audit = self._after_prompt(_with_room_to_flush(subject))
         self._approach_flush(audit, subject)
         self._steps(audit, 3)
         return _intact(audit)
@@ -126,12 +126,12 @@ class Checks:
         def run(prompt: int) -> Audit:
             audit = self._after_prompt(subject._replace(prompt=prompt))
             self._steps(audit, 2)
-            if subject.reaches_flush:  # a flush must not bring back what has left the window
+            if subject.flush_prompt:  # a flush must not bring back what has left the window
                 self._approach_flush(audit, subject)
                 self._steps(audit, 3)
             return audit
 
-        return self._past_window(subject, run)
+        return self._past_window(_with_room_to_flush(subject), run)
 
     def padded_batch(self, subject: Subject) -> Outcome:
         audit, padding = self._audit(subject, rows=2), subject.prompt // 3
@@ -147,10 +147,10 @@ class Checks:
 
     def beam_search(self, subject: Subject) -> Outcome:
         # Real beams share their prompt and may never cross. These differ everywhere, and are made to.
-        audit = self._after_prompt(subject, rows=2)
+        audit = self._after_prompt(_with_room_to_flush(subject), rows=2)
         audit.reorder([1, 0])
         self._steps(audit, 1)
-        if subject.reaches_flush:
+        if subject.flush_prompt:
             self._approach_flush(audit, subject)
         for order in ([1, 0], [0, 1], [1, 0], [1, 1]):
             audit.reorder(order)
@@ -268,8 +268,12 @@ class Checks:
 
     def _approach_flush(self, audit: Audit, subject: Subject) -> None:
         """In one pass, so that the second step from here flushes."""
-        if (count := subject.prompt + (subject.flush or 0) - 2 - audit.real.shape[1]) > 0:
+        if (count := (subject.flush_at or 0) - 2 - audit.real.shape[1]) > 0:
             audit.feed(self._next(audit, count), replay=False)
+
+
+def _with_room_to_flush(subject: Subject) -> Subject:
+    return subject._replace(prompt=subject.flush_prompt or subject.prompt)
 
 
 def _intact(audit: Audit, preface: str = "") -> Outcome:

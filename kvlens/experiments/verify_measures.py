@@ -7,21 +7,24 @@ from torch import Tensor
 
 
 def misplaced_count(read: Tensor, stored: Tensor, real: Tensor) -> int:
-    """Tokens that came back much closer to another token, row or head, or to zero, than to themselves."""
+    """Tokens that came back blank, or much closer to another token, row or head than to themselves."""
     read, stored = (states.transpose(1, 2)[real] for states in (read, stored))  # [tokens, kv_heads, dim]
     as_another_head = _nearer_to_another(read, stored).any(-1)
     as_another_token = _nearer_to_another(read.flatten(1), stored.flatten(1))
-    return int((as_another_head | as_another_token).sum())
+    blank = ~read.flatten(1).any(1) & stored.flatten(1).any(1)
+    return int((as_another_head | as_another_token | blank).sum())
 
 
 def _nearer_to_another(read: Tensor, stored: Tensor) -> Tensor:
     """[..., vectors, dim] -> [..., vectors]. Noise moves a vector away from all the others alike."""
     own = (read - stored).norm(dim=-1)
     centre = stored.mean(-2, keepdim=True)  # or cdist loses its digits to the keys' large constant channels
-    nearest = torch.cdist(read - centre, stored - centre).amin(-1).minimum(read.norm(dim=-1))
+    nearest = torch.cdist(read - centre, stored - centre).amin(-1)
     # Chance lands within r of the distance about r ** dim of the time, so short vectors need a smaller r.
     ratio = min(0.5, 1e-12 ** (1 / read.shape[-1]))
-    return (nearest < ratio * own) & (own > 0.1 * (stored - centre).norm(dim=-1).mean())
+    # A vector that coarse rounding has flattened is near any small one, without resembling it.
+    resembles = nearest < 0.7 * read.std(-1, correction=0) * read.shape[-1] ** 0.5
+    return resembles & (nearest < ratio * own) & (own > 0.1 * (stored - centre).norm(dim=-1).mean())
 
 
 def grid_steps(read: Tensor, stored: Tensor, real: Tensor, bits: int) -> float:

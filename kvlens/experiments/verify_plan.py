@@ -22,7 +22,7 @@ _LADDER = (2, 4, 8)  # HQQ's 3 bits use another axis, so they are no rung betwee
 
 
 def plan(engine: Engine, specs: list[CacheSpec]) -> tuple[Job, list[Check]]:
-    """The job, and a line for each default cache that cannot serve this model. One that was asked for raises."""
+    """The job, and a line for each default cache that cannot serve this model. One asked for raises."""
     reference = _subject(engine, parse_spec(REFERENCE))
     subjects = [_subject(engine, spec) for spec in specs if str(spec) != REFERENCE]
     left_out, fallbacks = [], []
@@ -35,7 +35,7 @@ def plan(engine: Engine, specs: list[CacheSpec]) -> tuple[Job, list[Check]]:
         with suppress(InputError):
             fallbacks.append(_subject(engine, parse_spec(cache)))
     length = TAIL + max(
-        subject.prompt + (subject.flush or 0) * subject.reaches_flush
+        max(subject.prompt, (subject.flush_at or 0) if subject.flush_prompt else 0)
         for subject in (reference, *subjects, *fallbacks)
     )
     window = max((shape.window or 0 for shape in engine.geometry.attention_layers), default=0) or None
@@ -59,16 +59,15 @@ def _subject(engine: Engine, spec: CacheSpec) -> Subject:
             except InputError as error:
                 refusal = error
                 continue
-            options.append((prompt, flush, reaches))
+            options.append((prompt, flush and prompt + flush, prompt if reaches else None))
             if reaches or flush is None:
                 break
     if not options:
         raise refusal
-    # A shorter prompt is worth it if it leaves room for a flush.
-    prompt, flush, reaches = options[-1] if options[-1][2] and options[-1][0] >= 64 else options[0]
+    prompt, (_, flush_at, flush_prompt) = options[0][0], options[-1]
     bits = min(min(spec.for_layer(shape.index).bits) for shape in geometry.attention_layers)
     size = predict_bytes(spec, geometry, prompt, itemsize=engine.dtype.itemsize)
-    return Subject(str(spec), bits, prompt, flush, reaches, size, _ladder(engine, spec, prompt))
+    return Subject(str(spec), bits, prompt, flush_at, flush_prompt, size, _ladder(engine, spec, prompt))
 
 
 def _flush_after(engine: Engine, spec: CacheSpec, prompt: int) -> int | None:

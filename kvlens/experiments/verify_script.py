@@ -42,7 +42,7 @@ for prompt, settings in [
 
 
 def stock_settings(cache: str) -> dict[str, Any] | None:
-    """The arguments of transformers' QuantizedCache: none for its full cache, and None if it has no such cache."""
+    """Arguments for transformers' QuantizedCache: empty for `full`, None if it has no such cache."""
     spec = parse_spec(cache)
     backend = spec.backend
     if spec.named_layers:

@@ -1,4 +1,4 @@
-"""What the checks are told about a cache, and what they answer. Runs without kvlens too: see `verify_stock`."""
+"""What the checks are told, and what they answer. Runs without kvlens too: see `verify_stock`."""
 
 from typing import Literal, NamedTuple
 
@@ -11,8 +11,8 @@ class Subject(NamedTuple):
     cache: str
     bits: int  # the narrowest that it uses
     prompt: int  # tokens
-    flush: int | None  # the token after the prompt at which it next quantizes a batch of them
-    reaches_flush: bool
+    flush_at: int | None  # the length at which it quantizes a batch of tokens, after `flush_prompt`
+    flush_prompt: int | None  # shorter than `prompt` if that makes room for the flush; None if nothing does
     predicted_bytes: int  # after the prompt
     ladder: dict[str, int]  # the same settings at rising widths: spec -> bits
 
