@@ -10,7 +10,7 @@ from kvlens.report.snippet import python_snippet
 from kvlens.runs import Candidate, CompareRun, Divergence, Lane
 
 MAX_COLUMNS = 4  # a run from the command line may have more lanes; they wrap
-SHADE_FROM, SHADE_TO = 1e-3, 1.0  # nats; fixed, so that equal shades mean equal KL in every lane and run
+SHADE_FROM, SHADE_TO = 1e-3, 10.0  # nats; fixed, so that equal shades mean equal KL in every lane and run
 _RATIOS = re.compile(r"[\d.]+× (?:smaller|larger)|[\d.]+×|(?:&lt;)?[\d.]+%")
 
 
@@ -47,7 +47,7 @@ def token_hint() -> str:
         "<p>Each lane was also fed the reference's text. The stronger a token's colour, the further the "
         "lane's prediction of it was from the reference's.</p>"
         f'<p class="scale"><span>{SHADE_FROM:g}</span><i></i>'
-        f"<span>{SHADE_TO:g} nat of KL</span></p><p>An <u>underlined</u> token is one where the lane would "
+        f"<span>{SHADE_TO:g} nats of KL</span></p><p>An <u>underlined</u> token is one where the lane would "
         "have picked another. <b>Click a token</b> to see what each expected.</p>",
     )
 
@@ -151,20 +151,24 @@ def _marked(token: str) -> str:
 
 
 def _footing(run: CompareRun, lane: Lane, position: int) -> str:
-    if not position:
-        parting = f"{len(lane.token_ids):,} tokens"
-    elif lane.first_divergence is not None:
-        parting = f"Parts from the reference at <mark>token {lane.first_divergence + 1}</mark>"
-    elif lane.error:
-        parting = ""
-    else:
-        parting = "The same text as the reference" + ("" if run.status == "done" else " so far")
+    facts = [_parting(run, lane) if position else f"{len(lane.token_ids):,} tokens"]
+    if lane.quantized_tokens:  # the exact tokens are why a lane holds more bits than its nominal width
+        facts.append(f"{lane.cached_tokens - lane.quantized_tokens:,} of {lane.cached_tokens:,} kept exact")
+    footing = "".join(f"<span>{fact}</span>" for fact in facts)
     answer = escape(run.settings.expected_answer or "")
     if lane.answer_found:
-        return f'<span>{parting}</span><b class="answer">✓ says {answer}</b>'
+        return f'{footing}<b class="answer">✓ says {answer}</b>'
     if lane.answer_found is False and (lane.finished or run.status == "done"):
-        return f'<span>{parting}</span><b class="answer failed">✗ misses {answer}</b>'
-    return f"<span>{parting}</span>"
+        return f'{footing}<b class="answer failed">✗ misses {answer}</b>'
+    return footing
+
+
+def _parting(run: CompareRun, lane: Lane) -> str:
+    if lane.first_divergence is not None:
+        return f"First differs at <mark>token {lane.first_divergence + 1}</mark>"
+    if lane.error:
+        return ""
+    return "The same text" if run.status == "done" else "The same text so far"
 
 
 def _verdict(run: CompareRun, lane: Lane, position: int) -> str:

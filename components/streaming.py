@@ -82,5 +82,8 @@ def receiver() -> gr.HTML:
 
 def live_panel(name: str, value: str = "", script: str = "", **options: Any) -> gr.HTML:
     """A panel that frames update, as well as Gradio's events."""
-    listen = f"addEventListener('kvlens-frame-{name}', (event) => (props.value = event.detail));\n"
+    listen = (
+        f"const frameEvent = 'kvlens-frame-{name}';\n"
+        "addEventListener(frameEvent, (event) => (props.value = event.detail));\n"
+    )
     return panel(value, listen + script, elem_id=name, **options)

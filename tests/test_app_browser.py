@@ -21,7 +21,8 @@ pytestmark = [pytest.mark.browser, pytest.mark.real_model]
 PATIENCE = 240  # seconds; a first run downloads the model and compiles the kernels
 SLOW = {"timeout": PATIENCE * 1000}
 TEXTS = "[...document.querySelectorAll('#columns .text')].map(text => text.textContent.length)"
-POINTS = "[...document.querySelectorAll('.plot')].map(plot => plot.data?.[0].x.length ?? 0)"
+PLOTS = "[...document.querySelectorAll('#charts .plot')]"
+POINTS = f"{PLOTS}.map(plot => plot.data?.[0].x.length ?? 0)"
 
 
 @pytest.fixture(scope="module")
@@ -123,7 +124,7 @@ def test_columns_grow_charts_fill_and_stop_keeps_the_measurements(page):
     before = page.evaluate(TEXTS)
     assert len(before) == 3
     page.wait_for_function(f"before => {TEXTS}.every((length, i) => length > before[i])", arg=before, **SLOW)
-    live = "[...document.querySelectorAll('.plot')].every(plot => plot.layout.xaxis.range[1] > 1000)"
+    live = f"{PLOTS}.every(plot => plot.layout.xaxis.range[1] > 1000)"  # no longer the recorded run's
     page.wait_for_function(f"{live} && {POINTS}.every(points => points > 1)")
     expect(page.locator("#caption b")).to_have_text("Running")
 

@@ -1,4 +1,5 @@
-// Runs once, with Gradio's `element`, `props` and `watch`. The value is a JSON list of figures.
+// Runs once, with Gradio's `element`, `props` and `watch`, and a live panel's `frameEvent`.
+// The value is a JSON list of figures.
 const plots = element.querySelectorAll(".plot");
 
 function draw() {
@@ -27,6 +28,6 @@ function draw() {
 }
 
 watch("value", draw);
-addEventListener("kvlens-frame-charts", draw);
+addEventListener(frameEvent, draw);
 new ResizeObserver(draw).observe(element); // which also draws the first time
 new MutationObserver(draw).observe(document.body, { attributeFilter: ["class"] }); // light or dark
