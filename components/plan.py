@@ -165,7 +165,9 @@ class PlanView:
         values[self._visit].uploaded = model
         choices = [(_upload_label(model), UPLOADED), *self._menu.items()]
         yield {self._model: gr.update(choices=choices, value=UPLOADED)}
-        yield from self._update(values | {self._model: UPLOADED})  # a second upload leaves the menu unchanged
+        yield from self._update(
+            {**values, self._model: UPLOADED}
+        )  # a second upload leaves the menu unchanged
 
     def _on_runner(self, describe: Callable[[], ModelFacts]) -> Generator[Updates, None, ModelFacts]:
         """Building a model, even an empty one, changes global settings of torch that a run relies on."""

@@ -95,14 +95,17 @@ def test_latent_attention_is_planned_unquantized_and_refused_otherwise():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_recurrent_state_is_counted(monkeypatch, dtype):
+@pytest.mark.parametrize(
+    ("kind", "experts"), [("qwen3_5_text", {}), ("qwen3_next", {"num_experts": 2, "num_experts_per_tok": 1})]
+)
+def test_recurrent_state_is_counted(monkeypatch, kind, experts, dtype):
     sizes = {
         **tiny.FAMILIES["llama"][1],
         "head_dim": 32,
         "layer_types": ["linear_attention", "full_attention"],
     }
     recurrent = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_key_head_dim": 32}
-    monkeypatch.setitem(tiny.FAMILIES, "recurrent", ("qwen3_5_text", sizes | recurrent))
+    monkeypatch.setitem(tiny.FAMILIES, "recurrent", (kind, sizes | recurrent | experts))
     model = tiny.tiny_model("recurrent")
     result = planned(facts_of(model), "packed:4", tokens=9, batch=2, dtype=dtype).results[0]
     assert result.state_bytes > result.cache_bytes / 2
@@ -276,9 +279,10 @@ def test_bad_options_exit_2_with_the_cause(cli, arguments, cause):
     [
         ({"model_type": "unheard-of"}, "does not know"),
         ({"model_type": "t5"}, "sequence-to-sequence"),
-        ({"num_hidden_layers": 10**9}, "more than any model has"),
-        ({"num_labels": 10**9}, "more than any model has"),
-        ({"num_hidden_layers": "two"}, "not valid"),
+        ({"num_hidden_layers": 10**9}, "too many to plan for"),
+        ({"num_labels": 10**9}, "too many to plan for"),
+        ({"num_hidden_layers": "two"}, "expected int"),
+        ({"hidden_act": "SILU"}, "unknown value 'SILU'"),
         ({"num_hidden_layers": 0}, "no ordinary attention"),
         ({"num_attention_heads": 0}, "config.json"),
         ({"num_key_value_heads": -2}, "positive"),

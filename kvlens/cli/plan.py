@@ -2,7 +2,7 @@
 
 import sys
 from contextlib import redirect_stdout
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -48,7 +48,7 @@ def plan(
 
         made = make_plan(find_model(model), settings, leave_out_refused=not cache)
     if as_json:
-        document = made.model_dump(mode="json") | {
+        document: dict[str, Any] = made.model_dump(mode="json") | {
             "formula": report.room_formula(made),
             "notes": report.notes(made),
         }

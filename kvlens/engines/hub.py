@@ -61,7 +61,8 @@ def read_config(path: Path, model: str) -> Any:
     try:
         config = AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
     except Exception as error:  # each config class has its own ways to object
-        raise InputError(f"The config.json of {model} is not valid: {first_line(error)}") from error
+        reason = first_line(error.__cause__ or error)  # the outer error names only the field
+        raise InputError(f"The config.json of {model} is not valid: {reason}") from error
     is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
     if config.is_encoder_decoder or is_encoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         what = (

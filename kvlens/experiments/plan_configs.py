@@ -84,9 +84,7 @@ def _only_data(item: Any, name: str) -> Any:
         return item
     for key, value in item.items():
         if _COUNT.search(key) and isinstance(value, int | float) and value > MAX_COUNT:
-            raise InputError(
-                f"{name} sets {key[:60]} above {MAX_COUNT:,}, more than any model has. Check it."
-            )
+            raise InputError(f"{name} sets {key[:60]} above {MAX_COUNT:,}, too many to plan for. Check it.")
     return {
         key: _only_data(value, name)
         for key, value in item.items()

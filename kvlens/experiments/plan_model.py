@@ -1,5 +1,6 @@
 """What a plan needs to know of a model, found by building it on the meta device, which has no memory."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +37,8 @@ def find_model(model: str) -> ModelFacts:
 def describe_model(name: str, document: dict[str, Any]) -> ModelFacts:
     """Building a model changes torch's default dtype for a moment: in the app, call this on the runner."""
     config = build_config(document, name)
+    # Left to choose, some models fetch an attention kernel.
+    config._attn_implementation = "eager"
     try:
         geometry = Geometry.from_config(config)
         _check_sizes(geometry)
@@ -49,9 +52,8 @@ def describe_model(name: str, document: dict[str, Any]) -> ModelFacts:
     except InputError:
         raise
     except Exception as error:  # each architecture has its own ways to object
-        raise InputError(
-            f"No model can be built from {name}: {first_line(error)}. Check its sizes."
-        ) from error
+        reason = ("unknown value " if isinstance(error, KeyError) else "") + first_line(error)
+        raise InputError(f"No model can be built from {name} ({reason}). Check the config.") from error
     state = _state_bytes(config) if geometry.stateful_layers else {}
     notes = [*_config_notes(config, document), *_layer_notes(geometry, bool(state), unusual)]
     return ModelFacts(name, geometry, parameters, state, unusual, tuple(notes))
@@ -84,6 +86,8 @@ def _state_bytes(config: Any) -> dict[int, int]:
 
 @torch.no_grad()
 def _state_after_a_pass(config: Any, dtype: torch.dtype) -> int:
+    config = copy.deepcopy(config)
+    config._experts_implementation = "batched_mm"  # the others look at values, or refuse float32
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
     cache = DynamicCache(config=config)
@@ -105,6 +109,7 @@ def _config_notes(config: Any, document: dict[str, Any]) -> list[str]:
     notes = []
     if config.get_text_config(decoder=True) is config:
         absent = [name for name in _SIZES if not {name, config.attribute_map.get(name)} & set(document)]
+        absent = [name for name in absent if not isinstance(getattr(type(config), name, None), property)]
         if assumed := [f"{name} = {getattr(config, name)}" for name in absent if hasattr(config, name)]:
             notes.append(
                 f"The config leaves sizes out, so transformers' defaults stand in: {', '.join(assumed)}."
