@@ -72,7 +72,7 @@ class Checks:
 
     def agrees_with_no_cache(self) -> Outcome:
         audit = self._against_no_cache(self.job.reference.prompt)
-        return Outcome("pass", f"logits differ by {audit.logit_difference:.1e}", audit.logit_difference)
+        return Outcome("pass", f"logits differ by {audit.logit_difference:.2g}", audit.logit_difference)
 
     def reference_past_window(self) -> Outcome:
         return self._past_window(self.job.reference, self._against_no_cache)
@@ -277,7 +277,7 @@ def _with_room_to_flush(subject: Subject) -> Subject:
 
 
 def _intact(audit: Audit, preface: str = "") -> Outcome:
-    detail = f"{audit.tokens_compared} tokens, none misplaced; logits within {audit.logit_difference:.1e}"
+    detail = f"{audit.tokens_compared} tokens in place; logits differ by {audit.logit_difference:.2g}"
     return Outcome("pass", preface + detail, audit.logit_difference)
 
 

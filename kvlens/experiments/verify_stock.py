@@ -82,7 +82,7 @@ def _prepare(folder: Path, setup: str, job: Job) -> None:
         shutil.copy(Path(__file__).with_name(f"{module}.py"), folder / "checks")
     subjects = (job.reference, *job.subjects, *job.fallbacks)
     settings = {cache: stock_settings(cache) for each in subjects for cache in (each.cache, *each.ladder)}
-    (folder / "job.json").write_text(json.dumps([job, settings]))
+    (folder / "job.json").write_text(json.dumps([job, settings, os.getpid()]))
     (folder / "run.py").write_text(setup + _LAUNCH, encoding="utf-8")
     (folder / "results.jsonl").touch()
 
@@ -98,7 +98,10 @@ def _started(folder: Path, builds: bool) -> Iterator[subprocess.Popen[bytes]]:
     earlier_locks = _locks() if builds else set()
     with (folder / "log.txt").open("wb") as log:
         command = [sys.executable, str(folder / "run.py")]
-        process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        # In its own session, a signal that kills us outright cannot kill a build and leave its lock.
+        process = subprocess.Popen(
+            command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+        )
         try:
             yield process
         finally:

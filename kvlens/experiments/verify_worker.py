@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
 from torch import Tensor
 
 from .verify_checks import Checks
@@ -14,13 +15,16 @@ from .verify_subject import Job, Subject
 
 def work(model: Any, make_cache: Callable[[dict[str, Any]], Any], folder: Path) -> None:
     """Reads job.json, and adds a line to results.jsonl at each stage and check, so that a hang loses none."""
-    (tokens, reference, subjects, fallbacks, window), settings = json.loads((folder / "job.json").read_text())
-    subjects, fallbacks = ([Subject(*fields) for fields in group] for group in (subjects, fallbacks))
+    fields, settings, parent = json.loads((folder / "job.json").read_text())
+    tokens, reference, subjects, fallbacks, window = fields
+    subjects, fallbacks = ([Subject(*each) for each in group] for group in (subjects, fallbacks))
     job = Job(tokens, Subject(*reference), subjects, fallbacks, window)
     checks = Checks(model, job, lambda cache: make_cache(settings[cache]), _layer_bytes)
     with (folder / "results.jsonl").open("a") as results:
 
         def write(line: Any) -> None:
+            if not psutil.pid_exists(parent):
+                sys.exit("nobody is waiting for the results")
             if "kvlens" in sys.modules:
                 raise RuntimeError("something imported kvlens, so this transformers is not unmodified")
             print(json.dumps(line), file=results, flush=True)
