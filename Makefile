@@ -43,7 +43,7 @@ test-oldest: .venv-oldest/installed
 
 # The run that the page opens on.
 record: .venv/installed
-	$(BIN)/python -m kvlens compare --preset document --max-new-tokens 96 --save presets/recorded/compare.json
+	$(BIN)/python -m kvlens compare --preset question --max-new-tokens 96 --save presets/recorded/compare.json
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 

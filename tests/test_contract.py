@@ -10,6 +10,7 @@ from kvlens import InputError, cache_bytes, make_cache, parse_spec, prefill_in_c
 from kvlens.caches import BACKENDS, predict_bytes
 from kvlens.caches.build import our_layers
 from kvlens.caches.feeding import call_model, logits_as_decoded
+from kvlens.engines import Engine
 from kvlens.geometry import Geometry
 from tests.helpers import EVERY_WIDTH, ONE_OF_EACH, decode, generate, relative_error, runnable
 from tests.tiny import FAMILIES, WINDOW, random_tokens, tiny_model
@@ -187,6 +188,18 @@ def test_hybrid_state_is_left_alone_and_counted():
         parse_spec("packed:4"), Geometry.from_config(model.config), 120
     )
     assert state_bytes == 128 * model.config.conv_L_cache * 4
+
+
+@pytest.mark.parametrize("family", ["hybrid", "falcon_h1", "gemma3", "gpt2"])
+def test_a_cache_filled_from_a_shared_prefill_is_that_of_its_own_prefill(family):
+    model, tokens, spec = tiny_model(family), random_tokens(130), "packed:8,group=16,window=8"
+    engine, own = Engine(model, None), make_cache(spec, model)
+    filled = engine.fill_cache(parse_spec(spec), engine.prefill(tokens[0, :120].tolist()))
+    found = torch.stack([engine.step(token, filled) for token in tokens[0, 120:, None]], dim=1)
+    assert relative_error(found, decode(model, tokens, own, 120)) < 1e-4
+    assert_faithful(spec, found, model(tokens).logits[:, 120:])
+    assert cache_bytes(filled) == cache_bytes(own)
+    assert all(layer.quantized_tokens for layer in our_layers(filled))
 
 
 def test_latent_attention_runs_with_full_and_refuses_the_rest():

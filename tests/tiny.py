@@ -34,6 +34,10 @@ FAMILIES = {
     "falcon": ("falcon", {**_SIZES, "num_attention_heads": 2, "multi_query": True}),
     "hybrid": ("lfm2", {**_GROUPED, "layer_types": ["conv", "full_attention"]}),
 }
+MAMBA_BESIDE_ATTENTION = (
+    "falcon_h1",
+    {**_GROUPED, "mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16},
+)
 LATENT = (
     "deepseek_v3",
     {
@@ -50,7 +54,7 @@ LATENT = (
 
 
 def tiny_model(family="llama", seed=0, **overrides):
-    model_type, settings = LATENT if family == "latent" else FAMILIES[family]
+    model_type, settings = {**FAMILIES, "latent": LATENT, "falcon_h1": MAMBA_BESIDE_ATTENTION}[family]
     tokens = {"vocab_size": 272, "bos_token_id": EOS, "eos_token_id": EOS, "pad_token_id": EOS}
     config = AutoConfig.for_model(model_type, **{**settings, **tokens, **overrides})
     torch.manual_seed(seed)

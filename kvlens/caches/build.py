@@ -1,15 +1,23 @@
 """From a spec and a model to a cache. Choices by layer and sliding windows are composed here."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import (
+    Cache,
+    DynamicCache,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    LinearAttentionLayer,
+)
 
 from kvlens.caches import bridge
 from kvlens.caches.backend import Workload
-from kvlens.caches.full import Full
+from kvlens.caches.full import Full, FullLayer
 from kvlens.caches.fused import FusedLayer
+from kvlens.caches.hybrid import HybridLayer
 from kvlens.caches.layer import Layer
 from kvlens.caches.registry import unavailable_reason
 from kvlens.caches.scales import model_identity
@@ -27,25 +35,42 @@ def make_cache(spec: str | CacheSpec, model: Any, *, reserve_tokens: int = 0) ->
     """
     spec, geometry = parse_spec(spec), Geometry.from_config(model.config)
     check_cache(spec, geometry, model=model)
-    layers = list(
-        DynamicCache(config=model.config).layers
-    )  # layers of other kinds stay as transformers has them
+    layers = list(DynamicCache(config=model.config).layers)  # those without attention stay as they are
     is_bridged = None
     for shape in geometry.attention_layers:
-        backend = spec.for_layer(shape.index)
-        if type(layers[shape.index]) not in (DynamicLayer, DynamicSlidingWindowLayer):
-            if isinstance(backend, Full):
-                continue
-            raise InputError(
-                f"Layer {shape.index} of this model keeps more than keys and values in its cache "
-                f"({type(layers[shape.index]).__name__}), which {backend.name} cannot hold. Use full."
-            )
-        layer = backend.make_layer(shape)
+        layer = spec.for_layer(shape.index).make_layer(shape)
         if isinstance(layer, FusedLayer):
             layer.is_bridged = is_bridged = is_bridged or bridge.connect(model)
         layer.reserve(shape.tokens_needed(reserve_tokens))
-        layers[shape.index] = layer if shape.window is None else WindowedLayer(layer, shape.window)
+        windowed = layer if shape.window is None else WindowedLayer(layer, shape.window)
+        layers[shape.index] = _in_place_of(layers[shape.index], windowed)
     return Cache(layers=layers)
+
+
+def make_exact_cache(model: Any) -> Cache:
+    """Keeps every token, also past a window, so that any other cache can be filled from it."""
+    layers = list(DynamicCache(config=model.config).layers)
+    for shape in Geometry.from_config(model.config).attention_layers:
+        layers[shape.index] = _in_place_of(layers[shape.index], FullLayer())
+    return Cache(layers=layers)
+
+
+def fill_layer(empty: Any, exact: Any) -> Any:
+    """The layer that `empty` would be after the prefill that made `exact`."""
+    if isinstance(empty, Layer | WindowedLayer):
+        empty.fill(exact.keys, exact.values)
+        return empty
+    if isinstance(empty, HybridLayer):
+        return copy.deepcopy(exact, {id(exact.inner): fill_layer(empty.inner, exact.inner)})
+    return copy.deepcopy(exact)
+
+
+def _in_place_of(theirs: Any, ours: Layer | WindowedLayer) -> Any:
+    if type(theirs) in (DynamicLayer, DynamicSlidingWindowLayer):
+        return ours
+    if isinstance(theirs, LinearAttentionLayer):
+        return HybridLayer(ours, theirs.number_of_states)
+    raise InputError(f"This model caches in a {type(theirs).__name__}, which KV Lens cannot stand in for.")
 
 
 def check_cache(
@@ -92,6 +117,7 @@ def predict_bytes(spec: CacheSpec, geometry: Geometry, tokens: int, batch: int =
 
 def our_layers(cache: Cache) -> Iterator[Layer]:
     for layer in cache.layers:
-        inner = layer.inner if isinstance(layer, WindowedLayer) else layer
-        if isinstance(inner, Layer):
-            yield inner
+        while isinstance(layer, WindowedLayer | HybridLayer):
+            layer = layer.inner
+        if isinstance(layer, Layer):
+            yield layer

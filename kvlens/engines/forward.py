@@ -1,6 +1,5 @@
 """The engine that runs any model, on any device, through transformers' forward pass."""
 
-import copy
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,13 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import Cache
 
 import kvlens
 from kvlens.caches import CacheSpec, make_cache
+from kvlens.caches.build import fill_layer, make_exact_cache
 from kvlens.caches.feeding import call_model
-from kvlens.caches.layer import Layer
-from kvlens.caches.window import WindowedLayer
 from kvlens.engines.devices import hardware_name, synchronize
 from kvlens.geometry import Geometry
 from kvlens.runs import Environment, Progress, Watch, ignore
@@ -54,11 +52,7 @@ class Engine:
         if last is not None and last.token_ids == tuple(token_ids):
             return replace(last, reused=True)
         self._last_prefill = last = None
-        cache = DynamicCache(config=self.model.config)
-        # Windows are applied when a lane is filled.
-        cache.layers = [
-            DynamicLayer() if type(layer) is DynamicSlidingWindowLayer else layer for layer in cache.layers
-        ]
+        cache = make_exact_cache(self.model)
         # One pass, as `generate` makes: chunks would round differently, and a 2-bit cache magnifies that.
         with self._reporting(watch, f"Reading the prompt ({len(token_ids):,} tokens)"):
             started = time.perf_counter()
@@ -73,10 +67,7 @@ class Engine:
         cache = make_cache(spec, self.model)
         for index, (layer, exact) in enumerate(zip(cache.layers, prefill.cache.layers, strict=True)):
             watch(Progress(f"Storing the prompt in {spec}", index / len(cache.layers)))
-            if isinstance(layer, Layer | WindowedLayer):
-                layer.fill(exact.keys, exact.values)
-            else:
-                cache.layers[index] = copy.deepcopy(exact)
+            cache.layers[index] = fill_layer(layer, exact)
         return cache
 
     @contextmanager

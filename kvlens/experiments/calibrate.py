@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from kvlens import presets
+from kvlens.caches.build import our_layers
 from kvlens.caches.scales import Calibration, LayerMaxima, model_identity
 from kvlens.engines import Engine, EngineStore
 from kvlens.engines.text import encode_prompt
@@ -35,11 +36,9 @@ def calibrate(
             stage = f"Calibrating on prompt {done + 1} of {len(encoded)}"
             watch(Progress(stage, (done + (progress.fraction or 0)) / len(encoded)))
 
-        layers = engine.prefill(token_ids, report).cache.layers
-        for index in maxima:
-            seen = torch.stack(
-                [states.abs().amax((0, 2, 3)) for states in (layers[index].keys, layers[index].values)]
-            )
+        layers = our_layers(engine.prefill(token_ids, report).cache)
+        for index, layer in zip(maxima, layers, strict=True):
+            seen = torch.stack([states.abs().amax((0, 2, 3)) for states in (layer.keys, layer.values)])
             if not seen.isfinite().all():
                 raise InputError(
                     f"Layer {index} gave NaN or infinity on prompt {number + 1}. Check the model's weights."

@@ -114,7 +114,7 @@ class LiveLane:
     def _measure_cache(self, peak: int | None) -> None:
         cache = self.cache
         layers = list(our_layers(cache))
-        tokens = max(int(layer.get_seq_length()) for layer in layers or cache.layers)  # type: ignore[union-attr]
+        tokens = layers[0].get_seq_length()
         held, values = cache_bytes(cache), self.engine.geometry.values_cached(tokens)
         self.memory.append(
             MemorySample(tokens=tokens, cache_bytes=held, bytes_16_bit=2 * values, peak_bytes=peak)
@@ -125,7 +125,7 @@ class LiveLane:
             "bytes_16_bit": 2 * values,
             "bits_per_value": 8 * held / values,
             "cached_tokens": tokens,
-            "quantized_tokens": max((layer.quantized_tokens for layer in layers), default=0),
+            "quantized_tokens": max(layer.quantized_tokens for layer in layers),
             "kernel": "; ".join(dict.fromkeys(layer.kernel for layer in layers)),
         }
 
