@@ -112,6 +112,10 @@ def test_recurrent_state_is_counted(monkeypatch, kind, experts, dtype):
     assert_matches_a_prefill(model, ["full", "packed:4"], 9, 2, dtype)
 
 
+def test_state_in_the_same_layer_as_keys_and_values_is_counted():
+    assert_matches_a_prefill(tiny.tiny_model("falcon_h1"), BACKENDS, 133, 2, "float32")
+
+
 def test_state_that_cannot_be_found_is_said_to_be_uncounted(monkeypatch):
     monkeypatch.setattr(plan_model, "call_model", lambda *_: torch.zeros(1, device="meta").item())
     made = planned(facts_of(tiny.tiny_model("hybrid")), "full")

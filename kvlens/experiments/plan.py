@@ -4,7 +4,6 @@ from typing import Literal
 
 from kvlens.caches import CacheSpec, check_cache, parse_spec, unavailable_reason
 from kvlens.caches.backend import Workload
-from kvlens.caches.full import Full
 from kvlens.errors import InputError
 from kvlens.experiments.plan_limits import Sizer
 from kvlens.experiments.plan_model import ModelFacts
@@ -105,12 +104,6 @@ def _refusal(spec: CacheSpec, model: ModelFacts) -> str | None:
     except InputError as error:
         if str(error) != _missing_library(spec):
             return str(error)
-    for index in sorted(model.unusual_layers):
-        if not isinstance(backend := spec.for_layer(index), Full):
-            return (
-                f"Layer {index} of this model keeps more than keys and values in its cache, "
-                f"which {backend.name} cannot hold. Use full."
-            )
     return None
 
 

@@ -6,7 +6,12 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import (
+    DynamicCache,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    LinearAttentionLayer,
+)
 
 from kvlens.caches.feeding import call_model
 from kvlens.engines import hub
@@ -25,7 +30,6 @@ class ModelFacts:
     geometry: Geometry
     parameters: int
     state_bytes: dict[int, int]  # recurrent and convolution state of one sequence, by the dtype's item size
-    unusual_layers: frozenset[int]  # attention layers whose cache holds more than keys and values
     notes: tuple[str, ...]
 
 
@@ -43,20 +47,15 @@ def describe_model(name: str, document: dict[str, Any]) -> ModelFacts:
         geometry = Geometry.from_config(config)
         _check_sizes(geometry)
         parameters = hub.parameter_count(config)
-        layers = DynamicCache(config=config).layers
-        unusual = frozenset(
-            shape.index
-            for shape in geometry.attention_layers
-            if type(layers[shape.index]) not in (DynamicLayer, DynamicSlidingWindowLayer)
-        )
+        _check_cache_layers(config, geometry)
     except InputError:
         raise
     except Exception as error:  # each architecture has its own ways to object
         reason = ("unknown value " if isinstance(error, KeyError) else "") + first_line(error)
         raise InputError(f"No model can be built from {name} ({reason}). Check the config.") from error
     state = _state_bytes(config) if geometry.stateful_layers else {}
-    notes = [*_config_notes(config, document), *_layer_notes(geometry, bool(state), unusual)]
-    return ModelFacts(name, geometry, parameters, state, unusual, tuple(notes))
+    notes = [*_config_notes(config, document), *_layer_notes(geometry, bool(state))]
+    return ModelFacts(name, geometry, parameters, state, tuple(notes))
 
 
 def _check_sizes(geometry: Geometry) -> None:
@@ -67,6 +66,15 @@ def _check_sizes(geometry: Geometry) -> None:
         raise ValueError("heads, head sizes, windows and positions must be positive whole numbers")
     if len({shape.window for shape in geometry.attention_layers}) > _MAX_WINDOWS:
         raise ValueError(f"its layers have more than {_MAX_WINDOWS} different windows")
+
+
+def _check_cache_layers(config: Any, geometry: Geometry) -> None:
+    layers = DynamicCache(config=config).layers
+    for kind in (type(layers[shape.index]) for shape in geometry.attention_layers):
+        if kind not in (DynamicLayer, DynamicSlidingWindowLayer) and not issubclass(
+            kind, LinearAttentionLayer
+        ):
+            raise InputError(f"This model caches in a {kind.__name__}, whose size KV Lens cannot work out.")
 
 
 def _state_bytes(config: Any) -> dict[int, int]:
@@ -119,7 +127,7 @@ def _config_notes(config: Any, document: dict[str, Any]) -> list[str]:
     return notes
 
 
-def _layer_notes(geometry: Geometry, state_is_counted: bool, unusual: frozenset[int]) -> list[str]:
+def _layer_notes(geometry: Geometry, state_is_counted: bool) -> list[str]:
     notes, of_all = [], f"of the {geometry.layer_count} layers"
     if windows := [shape.window for shape in geometry.attention_layers if shape.window]:
         notes.append(
@@ -134,9 +142,5 @@ def _layer_notes(geometry: Geometry, state_is_counted: bool, unusual: frozenset[
                 if state_is_counted
                 else "It is NOT counted: this config does not reveal its size."
             )
-        )
-    elif unusual:
-        notes.append(
-            f"In {len(unusual)} {of_all}, the cache holds more than keys and values. Only those are counted."
         )
     return notes
