@@ -178,9 +178,7 @@ def main() -> None:
             engine.prefill(tokens_of(engine, passages()[0], SHORT)).cache
         )
         achieved, bandwidth = step_bytes * short["KV Lens `full`"], memory_bandwidth()
-        print(
-            f"`full` at {SHORT} tokens reads {achieved / 1e9:.1f} of {bandwidth / 1e9:.1f} GB/s.\n"
-        )
+        print(f"`full` at {SHORT} tokens reads {achieved / 1e9:.1f} of {bandwidth / 1e9:.1f} GB/s.\n")
         long = decode_rates(engine, plain, path, LONG)
     packed, llama = (
         long["KV Lens `packed:4`"],

@@ -5,6 +5,8 @@ import os
 
 import gradio as gr
 
+from kvlens.engines.memory import prepare_profiler
+
 from . import charts, compare, decide, theme
 from .services import Services
 
@@ -44,6 +46,7 @@ def launch(
 ) -> None:
     """Serves until interrupted. Without a host or a port, Gradio's own environment variables decide."""
     host = host or os.environ.get("GRADIO_SERVER_NAME") or ("0.0.0.0" if _on_space() else "127.0.0.1")
+    prepare_profiler()
     services = Services(local=is_local(host), device=device, engine=engine)
     page = build(services)
     page.launch(

@@ -8,6 +8,7 @@ from kvlens.errors import InputError
 _FULL = ("full_attention", "attention", "hybrid")
 _SLIDING = ("sliding_attention", "hybrid_sliding")
 _STATEFUL = ("linear_attention", "conv", "mamba", "hybrid", "hybrid_sliding")
+_KNOWN = {*_FULL, *_SLIDING, *_STATEFUL, "chunked_attention"}
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Geometry:
         own_caches = count - (getattr(config, "num_kv_shared_layers", 0) or 0)
         layer_configs = list(getattr(config, "per_layer_config", None) or [config] * count)[:own_caches]
         kinds = getattr(config, "layer_types", None) or [_implied_kind(layer) for layer in layer_configs]
+        if unknown := sorted(kind for kind in set(kinds) - _KNOWN if "attention" in kind):
+            raise InputError(f"This model has {unknown[0]} layers, whose cache KV Lens cannot stand in for.")
         shapes = tuple(
             _layer_shape(index, kind, layer)
             for index, (kind, layer) in enumerate(zip(kinds, layer_configs, strict=False))

@@ -2,12 +2,7 @@
 
 import csv
 import io
-import os
 import shutil
-import socket
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -16,9 +11,9 @@ from playwright.sync_api import expect, sync_playwright
 from kvlens import presets
 from kvlens.runs import load_run, save_run
 from tests.sample_run import HOSTILE, hostile_run
+from tests.serving import PATIENCE, serving
 
 pytestmark = [pytest.mark.browser, pytest.mark.real_model]
-PATIENCE = 240  # seconds; a first run downloads the model and compiles the kernels
 SLOW = {"timeout": PATIENCE * 1000}
 TEXTS = "[...document.querySelectorAll('#columns .text')].map(text => text.textContent.length)"
 PLOTS = "[...document.querySelectorAll('#charts .plot')]"
@@ -27,25 +22,8 @@ POINTS = f"{PLOTS}.map(plot => plot.data?.[0].x.length ?? 0)"
 
 @pytest.fixture(scope="module")
 def address(tmp_path_factory):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    folder = tmp_path_factory.mktemp("app")
-    settings = {"GRADIO_SERVER_PORT": str(port), "GRADIO_TEMP_DIR": str(folder)}
-    app, log = Path(__file__).parents[1] / "app.py", folder / "log.txt"
-    with log.open("w") as output:
-        server = subprocess.Popen(
-            [sys.executable, "-u", app], cwd=folder, env=os.environ | settings, stdout=output, stderr=output
-        )
-    try:
-        deadline = time.monotonic() + PATIENCE
-        while f":{port}" not in log.read_text(errors="replace"):
-            assert server.poll() is None and time.monotonic() < deadline, log.read_text(errors="replace")
-            time.sleep(0.2)
-        yield f"http://127.0.0.1:{port}/"
-    finally:
-        server.kill()
-        server.wait()
+    with serving(tmp_path_factory.mktemp("app")) as address:
+        yield address
 
 
 @pytest.fixture(scope="module")

@@ -145,6 +145,7 @@ def test_twins_are_scored_for_as_long_as_the_reference_writes(snapshots, store, 
     stopped = last(snapshots("hqq:1", ignore_eos=False)).lanes[1]
     assert stopped.token_ids == lane.token_ids[: lane.token_ids.index(stop) + 1]
     assert stopped.divergence == lane.divergence
+    assert stopped.memory[-1].peak_bytes > stopped.cache_bytes
 
 
 def test_a_run_streams_reuses_its_prefill_and_saves_whole(snapshots, tmp_path):

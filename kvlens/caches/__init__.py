@@ -1,5 +1,10 @@
 """KV caches for transformers models, named by specs such as `packed:4`."""
 
+# ruff: noqa: E402
+from kvlens.libraries import set_aside_broken_hqq
+
+set_aside_broken_hqq()
+
 from kvlens.caches.build import check_cache, make_cache, predict_bytes
 from kvlens.caches.feeding import prefill_in_chunks
 from kvlens.caches.registry import BACKENDS, unavailable_reason

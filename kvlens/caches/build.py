@@ -47,10 +47,10 @@ def make_cache(spec: str | CacheSpec, model: Any, *, reserve_tokens: int = 0) ->
     return Cache(layers=layers)
 
 
-def make_exact_cache(model: Any) -> Cache:
+def make_exact_cache(config: Any) -> Cache:
     """Keeps every token, also past a window, so that any other cache can be filled from it."""
-    layers = list(DynamicCache(config=model.config).layers)
-    for shape in Geometry.from_config(model.config).attention_layers:
+    layers = list(DynamicCache(config=config).layers)
+    for shape in Geometry.from_config(config).attention_layers:
         layers[shape.index] = _in_place_of(layers[shape.index], FullLayer())
     return Cache(layers=layers)
 

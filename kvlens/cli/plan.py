@@ -40,7 +40,7 @@ def plan(
         weight_bits=weight_bits,
     )
     with redirect_stdout(sys.stderr):
-        from kvlens.experiments.doctor import set_aside_broken_hqq
+        from kvlens.libraries import set_aside_broken_hqq
 
         set_aside_broken_hqq()
         from kvlens.experiments.plan import plan as make_plan

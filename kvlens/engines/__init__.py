@@ -1,5 +1,6 @@
 """Loading a model, and running it: `prefill` and `step`."""
 
+import kvlens.caches  # noqa: F401  (first, so that a broken hqq is set aside before transformers loads)
 from kvlens.engines.devices import memory_need
 from kvlens.engines.forward import Engine, Prefill
 from kvlens.engines.store import EngineStore, load_engine

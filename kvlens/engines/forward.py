@@ -52,7 +52,7 @@ class Engine:
         if last is not None and last.token_ids == tuple(token_ids):
             return replace(last, reused=True)
         self._last_prefill = last = None
-        cache = make_exact_cache(self.model)
+        cache = make_exact_cache(self.model.config)
         # One pass, as `generate` makes: chunks would round differently, and a 2-bit cache magnifies that.
         with self._reporting(watch, f"Reading the prompt ({len(token_ids):,} tokens)"):
             started = time.perf_counter()

@@ -1,5 +1,6 @@
 """Finding a model's files, with a clear message for each way that it can fail."""
 
+import copy
 import os
 import threading
 from collections.abc import Iterator
@@ -77,6 +78,8 @@ def read_config(path: Path, model: str) -> Any:
 
 
 def parameter_count(config: Any) -> int:
+    config = copy.deepcopy(config)
+    config._attn_implementation = "eager"  # left to choose, some models fetch an attention kernel
     with torch.device("meta"):
         return int(AutoModelForCausalLM.from_config(config, trust_remote_code=False).num_parameters())
 

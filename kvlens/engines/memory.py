@@ -38,3 +38,8 @@ def peak_allocated(work: Callable[[], object], device: torch.device) -> int | No
     events = [event for event in results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
     return max(accumulate(event.nbytes() for event in events), default=0)
+
+
+def prepare_profiler() -> None:
+    """Call on the thread that imported torch if another will measure, or the profiler logs an error."""
+    peak_allocated(lambda: None, torch.device("cpu"))

@@ -86,6 +86,8 @@ def compare(
         if not lane.finished:
             own = lane.step(is_last=index == length - 1)
             write(lane, own)
+            if lane.finished:
+                lane.measure_final_peak()
         if expected is not None:
             previous, chosen = reference.transcript.token_ids[index - 1 : index + 1]
             twin = own if own is not None and lane.twin is None else lane.step_twin(previous)

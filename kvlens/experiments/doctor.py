@@ -22,6 +22,7 @@ from typing import Any, Literal
 import kvlens
 from kvlens.errors import first_line
 from kvlens.folders import cache_folder
+from kvlens.libraries import set_aside_broken_hqq
 from kvlens.runs import Progress, Watch, ignore
 from kvlens.units import format_bytes
 
@@ -89,14 +90,6 @@ def examine(watch: Watch = ignore) -> Iterator[Check]:
         yield _kernel(device)
 
 
-def set_aside_broken_hqq() -> None:
-    """transformers imports hqq whenever it finds it, and so fails with it. This hides a broken one."""
-    try:
-        importlib.import_module(LIBRARIES["hqq"])
-    except Exception:
-        sys.modules["hqq"] = None  # type: ignore[assignment]  # Python's mark for "not installed"
-
-
 def _library(name: str) -> tuple[Check, bool]:
     """The finding, and whether the library can be imported."""
     version, wanted = _version(name), _requirement(name)
@@ -109,7 +102,7 @@ def _library(name: str) -> tuple[Check, bool]:
             return Check("versions", name, "fail", "not installed", _pip(wanted)), False
         detail = f"{version} cannot be imported: {first_line(error)}"
         if name == "hqq":
-            detail += ". transformers imports it, so it fails too until this is fixed"
+            detail += ". Outside KV Lens, transformers fails with it until this is fixed"
         return Check("versions", name, "fail", detail, _repair(name, error)), False
     if version and not _admits(wanted, version):
         return Check("versions", name, "warn", f"{version}; KV Lens is made for {wanted}", _pip(wanted)), True

@@ -77,11 +77,8 @@ class LiveLane:
         """Feed the lane its own last token, timed. Returns the next log-probabilities."""
         engine, cache = self.engine, self.cache
         token = torch.tensor(self.transcript.token_ids[-1:], device=engine.device)
-        peak = None
-        flushes = any(layer.steps_until_flush() == 1 for layer in our_layers(cache))
-        if flushes or is_last or len(self.step_seconds) % STEPS_BETWEEN_PEAKS == 0:
-            # On a copy, so that profiling is not timed. The first is also the lane's warm-up.
-            peak = peak_allocated(lambda: engine.step(token, copy.deepcopy(cache)), engine.device)
+        sampled = is_last or len(self.step_seconds) % STEPS_BETWEEN_PEAKS == 0
+        peak = self._peak_of_next_step() if sampled or self._flushes_next() else None
         synchronize(engine.device)
         started = time.perf_counter()
         logits = engine.step(token, cache)
@@ -91,6 +88,19 @@ class LiveLane:
         self.step_seconds.append(seconds)
         self._measure_cache(peak)
         return log_probs
+
+    def _flushes_next(self) -> bool:
+        return any(layer.steps_until_flush() == 1 for layer in our_layers(self.cache))
+
+    def _peak_of_next_step(self) -> int | None:
+        """On a copy, so that profiling is not timed. The first is also the lane's warm-up."""
+        engine, token = self.engine, torch.tensor(self.transcript.token_ids[-1:])
+        return peak_allocated(lambda: engine.step(token, copy.deepcopy(self.cache)), engine.device)
+
+    def measure_final_peak(self) -> None:
+        """An end-of-text token comes unannounced, so the step after it stands in for the last."""
+        if self.memory[-1].peak_bytes is None and not self._flushes_next():
+            self.memory[-1] = self.memory[-1].model_copy(update={"peak_bytes": self._peak_of_next_step()})
 
     def step_twin(self, reference_token: int) -> Tensor:
         return log_probabilities(self.engine.step(torch.tensor([reference_token]), self.twin)[0])

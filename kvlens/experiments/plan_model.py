@@ -8,11 +8,9 @@ import torch
 import transformers
 from transformers.cache_utils import (
     DynamicCache,
-    DynamicLayer,
-    DynamicSlidingWindowLayer,
-    LinearAttentionLayer,
 )
 
+from kvlens.caches.build import make_exact_cache
 from kvlens.caches.feeding import call_model
 from kvlens.engines import hub
 from kvlens.errors import InputError, first_line
@@ -47,7 +45,7 @@ def describe_model(name: str, document: dict[str, Any]) -> ModelFacts:
         geometry = Geometry.from_config(config)
         _check_sizes(geometry)
         parameters = hub.parameter_count(config)
-        _check_cache_layers(config, geometry)
+        make_exact_cache(config)  # refuses the kinds of cache layer that we cannot stand in for
     except InputError:
         raise
     except Exception as error:  # each architecture has its own ways to object
@@ -66,15 +64,6 @@ def _check_sizes(geometry: Geometry) -> None:
         raise ValueError("heads, head sizes, windows and positions must be positive whole numbers")
     if len({shape.window for shape in geometry.attention_layers}) > _MAX_WINDOWS:
         raise ValueError(f"its layers have more than {_MAX_WINDOWS} different windows")
-
-
-def _check_cache_layers(config: Any, geometry: Geometry) -> None:
-    layers = DynamicCache(config=config).layers
-    for kind in (type(layers[shape.index]) for shape in geometry.attention_layers):
-        if kind not in (DynamicLayer, DynamicSlidingWindowLayer) and not issubclass(
-            kind, LinearAttentionLayer
-        ):
-            raise InputError(f"This model caches in a {kind.__name__}, whose size KV Lens cannot work out.")
 
 
 def _state_bytes(config: Any) -> dict[int, int]:

@@ -1,0 +1,87 @@
+"""The warm app in Chromium: the wait for the first token, and its rate beside the command line's."""
+
+import shutil
+import statistics
+import tempfile
+import time
+
+from playwright.sync_api import Page, sync_playwright
+
+from benchmarks.common import SMALL, Target, finish, print_environment, print_table
+from kvlens import presets
+from kvlens.engines import EngineStore
+from kvlens.experiments.compare import compare
+from kvlens.runs import CompareRun, CompareSettings, load_run
+from tests.serving import serving
+
+ROUNDS = 5
+# Seconds from the click until the page shows a new run's first token, and its last.
+TIMED_RUN = """() => new Promise((resolve) => {
+    const start = performance.now(), since = () => (performance.now() - start) / 1000;
+    let first = null;
+    const observer = new MutationObserver(() => {
+        const state = document.querySelector('#caption b')?.textContent;
+        const text = document.querySelector('#columns .text')?.textContent;
+        if (first === null && state === 'Running' && text) first = since();
+        if (first !== null && state === 'Done') { observer.disconnect(); resolve([first, since()]); }
+    });
+    observer.observe(document.body, {childList: true, subtree: true, characterData: true});
+    [...document.querySelectorAll('button')].find((button) => button.textContent.trim() === 'Run').click();
+})"""
+
+
+def in_the_app(page: Page, prompt: str) -> tuple[float, float, CompareRun]:
+    """Seconds to the first token, seconds from there to the last, and the run."""
+    page.locator("#controls textarea").first.fill(prompt)
+    page.wait_for_timeout(1000)
+    first, last = page.evaluate(TIMED_RUN)
+    with page.expect_download() as download:
+        page.get_by_role("button", name="Download JSON").click()
+    page.evaluate("scrollTo(0, 0)")
+    page.wait_for_timeout(1000)
+    run = load_run(download.value.path())
+    assert isinstance(run, CompareRun)
+    return first, last - first, run
+
+
+def without_the_app(settings: CompareSettings, store: EngineStore) -> float:
+    """The loop that `kvlens compare` runs, in a warm process."""
+    times = [time.perf_counter() for _ in compare(settings, store)]
+    return times[-1] - times[0]
+
+
+def main() -> None:
+    store, firsts, rates = EngineStore(), [], []
+    print_environment(SMALL, store.get(SMALL))
+    with tempfile.TemporaryDirectory() as folder, serving(folder) as address, sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(viewport={"width": 1440, "height": 900})
+        page.goto(address)
+        page.wait_for_selector(".plot svg")
+        for number in range(ROUNDS + 1):  # the first is the warm-up
+            prompt = presets.prompts()[0].text + "\n" * (number % 2 + 1)  # so that the prefill is not reused
+            first, app_seconds, run = in_the_app(page, prompt)
+            assert not run.prefill_reused
+            tokens = max(len(lane.token_ids) for lane in run.lanes) - 1
+            firsts.append(first)
+            rates.append((tokens / app_seconds, tokens / without_the_app(run.settings, store)))
+        reused = [in_the_app(page, prompt)[0] for _ in range(2)]
+    app, command_line = (statistics.median(column) for column in zip(*rates[1:], strict=True))
+    print_table(
+        [f"{', '.join(lane.cache for lane in run.lanes)}; medians", ""],
+        [
+            ["tokens/s a column, in the app", f"{app:.1f}"],
+            ["tokens/s a column, without it", f"{command_line:.1f}"],
+            ["seconds to the first token, prefill reused", f"{statistics.median(reused):.2f}"],
+        ],
+    )
+    finish(
+        [
+            Target("seconds from Run to the first token", statistics.median(firsts[1:]), 3, at_most=True),
+            Target("the app's rate over the command line's", app / command_line, 0.8),
+        ]
+    )
+
+
+if __name__ == "__main__":
+    main()
