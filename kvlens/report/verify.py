@@ -29,7 +29,7 @@ def to_markdown(run: VerifyRun) -> str:
         "### Versions",
         _text(f"{versions}. {environment.hardware} ({environment.device}), {environment.dtype}."),
         "### Reproducer",
-        "It needs only transformers, and prints the KL of the first part or raises the same error.",
+        "Without kvlens, this prints each KL of the first part, or raises if a cache cannot run.",
         f"{fence}python\n{run.reproducer}{fence}",
     ]
     return "\n\n".join(paragraphs)
