@@ -108,7 +108,8 @@ def test_a_missing_backend_gives_the_fix_and_the_rest_work():
 def test_an_hqq_that_breaks_on_import_takes_nothing_else_down(module, tmp_path):
     (tmp_path / "hqq").mkdir()
     (tmp_path / "hqq" / "__init__.py").write_text("raise RuntimeError('built for another torch')")
-    code = f"import {module}\nfrom kvlens.caches import unavailable_reason as why; print(why('hqq'), why('packed'))"
+    code = f"import {module}; from kvlens.caches import unavailable_reason as why\n"
+    code += "print(why('hqq'), why('packed'))"
     result = run_python(code, PYTHONPATH=str(tmp_path))
     assert "pip install" in result.stdout, result.stderr
     assert result.stdout.endswith("None\n")

@@ -149,7 +149,9 @@ def mock_hub(tiny_folder):
             )
             self.send_response(200 if served else 403 if code == "GatedRepo" else 404)
             headers = {"Content-Length": len(data), "ETag": f'"{len(data)}"', "X-Repo-Commit": "0" * 40}
-            for name, value in {**headers, **({} if served else {"X-Error-Code": code})}.items():
+            if not served and "index.json" not in self.path:  # a mirror's 404 comes without a code
+                headers["X-Error-Code"] = code
+            for name, value in headers.items():
                 self.send_header(name, str(value))
             self.end_headers()
             return data

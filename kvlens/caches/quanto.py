@@ -23,7 +23,7 @@ class Quanto(GroupwiseBackend):
     name = "quanto"
     summary = "transformers' optimum-quanto cache: min-max groups within a token"
     widths = (4, 2)
-    install = 'pip install --upgrade "optimum-quanto>=0.2.5"'
+    install = 'pip install --upgrade "optimum-quanto>=0.2.6"'
 
     axis_key: int = option(0, "0 groups keys within a token, -1 along a channel", choices=(0, -1))
     axis_value: int = option(0, "0 groups values within a token, -1 along a channel", choices=(0, -1))

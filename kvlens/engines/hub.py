@@ -88,7 +88,8 @@ def download_weights(model: str, watch: Watch) -> None:
     """Fetch the safetensors files with progress. transformers then finds them in the Hub's cache."""
     if local_folder(model):
         return
-    if isinstance(huggingface_hub.try_to_load_from_cache(model, "model.safetensors"), str):
+    whole_files = ("model.safetensors", "pytorch_model.bin")
+    if any(isinstance(huggingface_hub.try_to_load_from_cache(model, name), str) for name in whole_files):
         return
     index = _fetch_if_present(model, "model.safetensors.index.json")
     names = sorted(set(read_json_object(index)["weight_map"].values())) if index else ["model.safetensors"]
@@ -98,20 +99,26 @@ def download_weights(model: str, watch: Watch) -> None:
         _fetch_if_present(model, name, tqdm_class=_bar_reporting_to(watch, stage))
 
 
-def _fetch(model: str, name: str) -> Path:
-    if path := _fetch_if_present(model, name):
-        return path
-    raise InputError(f"{model} has no {name}, so it is not a transformers model. Choose another.")
-
-
-def _fetch_if_present(model: str, name: str, **options: Any) -> Path | None:
+def _fetch(model: str, name: str, **options: Any) -> Path:
     if isinstance(cached := huggingface_hub.try_to_load_from_cache(model, name), str):
         return Path(cached)
     with explaining_failures(model):
         try:
             return Path(huggingface_hub.hf_hub_download(model, name, **options))
-        except hub_errors.RemoteEntryNotFoundError:
+        except hub_errors.RemoteEntryNotFoundError as error:
+            raise InputError(
+                f"{model} has no {name}, so it is not a transformers model. Choose another."
+            ) from error
+
+
+def _fetch_if_present(model: str, name: str, **options: Any) -> Path | None:
+    """For a repository that is known to exist. A mirror's 404 does not say what is missing."""
+    try:
+        return _fetch(model, name, **options)
+    except InputError as error:
+        if 404 in _statuses(error):
             return None
+        raise
 
 
 @contextmanager
@@ -124,16 +131,21 @@ def explaining_failures(model: str) -> Iterator[None]:
         raise InputError(_explain(model, error)) from error
 
 
+def _causes(error: BaseException) -> list[BaseException]:
+    return [error, *(_causes(error.__cause__) if error.__cause__ else [])]
+
+
+def _statuses(error: BaseException) -> set[int | None]:
+    return {getattr(getattr(cause, "response", None), "status_code", None) for cause in _causes(error)}
+
+
 def _explain(model: str, error: BaseException) -> str:
-    causes = [error]
-    while (cause := causes[-1].__cause__) is not None:
-        causes.append(cause)
-    statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
+    causes = _causes(error)
     if any(isinstance(cause, hub_errors.GatedRepoError) for cause in causes):
         return (
             f"{model} is gated. Accept its terms on huggingface.co, then run `hf auth login` or set HF_TOKEN."
         )
-    if statuses & {401, 403, 404}:
+    if _statuses(error) & {401, 403, 404}:
         return f"{model} was not found on the Hub, or is not open to you. Check the name, or give a folder."
     offline = (hub_errors.LocalEntryNotFoundError, hub_errors.OfflineModeIsEnabled, ConnectionError)
     if any(isinstance(cause, offline) or type(cause).__module__.startswith("http") for cause in causes):
