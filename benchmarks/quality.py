@@ -11,6 +11,7 @@ import torch
 from benchmarks.common import SMALL, Target, finish, passages, print_environment, print_table, tokens_of
 from kvlens import cache_bytes, parse_spec
 from kvlens.caches.feeding import logits_as_decoded
+from kvlens.caches.scales import model_identity
 from kvlens.engines import Engine, Prefill, load_engine
 from kvlens.experiments.calibrate import calibrate
 from kvlens.experiments.divergence import kl_divergence, log_probabilities
@@ -25,8 +26,7 @@ SPECS = [
 ]
 INGREDIENTS = [
     *(
-        f"packed:{bits},{off}"
-        for bits in (4, 2)
+        f"packed:2,{off}"
         for off in ("keys=token", "mix=off", "refit=off", "rotate=off", "sinks=0", "window=0")
     ),
     "packed:3,layer_bits=0-9:4+20-29:2",
@@ -71,7 +71,7 @@ def main() -> None:
     engine = load_engine(arguments.model, "cpu", "transformers")
     print_environment(arguments.model, engine)
 
-    scales = cache_folder() / "scales" / "benchmark.json"
+    scales = cache_folder() / "scales" / f"{model_identity(engine.model)}-benchmark.json"
     calibrate(engine, arguments.model, [topics["types"][:6000]]).save(scales)
     specs = [*SPECS, f'fp8,scales="{scales}"', *(INGREDIENTS if arguments.ingredients else [])]
     per_passage, bits = mean_kls(engine, specs), bits_per_value(engine, specs)

@@ -15,8 +15,8 @@ from benchmarks.common import SMALL, Target, finish, passages, print_environment
 from benchmarks.llama_cpp_peer import Peer, write_gguf
 from kvlens import cache_bytes, make_cache, parse_spec
 from kvlens.caches import unavailable_reason
-from kvlens.caches.build import our_layers
 from kvlens.caches.feeding import cache_argument, call_model
+from kvlens.caches.layer import our_layers
 from kvlens.engines import Engine, Prefill, load_engine
 from kvlens.experiments.divergence import kl_divergence, log_probabilities
 from kvlens.kernels import attention

@@ -54,7 +54,9 @@ class Job:
         with self._changed:
             if self.state.finished:
                 raise Cancelled
-            self.state = replace(self.state, progress=event) if isinstance(event, Progress) else JobState(run=event)
+            self.state = (
+                replace(self.state, progress=event) if isinstance(event, Progress) else JobState(run=event)
+            )
             self._changed.notify_all()
 
     def _execute(self) -> None:

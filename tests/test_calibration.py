@@ -61,6 +61,25 @@ def test_calibration_rescues_what_unit_scales_saturate(loud_model, scales):
     assert error(f"scales={scales},pow2=on") < 0.06
 
 
+def test_a_lane_owns_up_to_being_scored_on_its_calibration_text(cli, scales, tmp_path):
+    compare = [
+        "compare",
+        "--model",
+        tmp_path / "model",
+        "--cache",
+        f"fp8,scales={scales}",
+        "--max-new-tokens",
+        2,
+        "--json",
+    ]
+    notes = [
+        json.loads(cli(*compare, "--prompt", prompt)[1])["lanes"][1]["notes"]
+        for prompt in (PROMPTS[1], "New.")
+    ]
+    assert "flatters" in notes[0][0]
+    assert notes[1] == []
+
+
 def test_power_of_two_scales_round_up(loud_model, scales):
     exact, rounded = (
         make_cache(f"fp8,scales={scales},pow2={on}", loud_model).layers[0].scales for on in ("off", "on")

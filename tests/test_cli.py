@@ -104,6 +104,7 @@ def test_bad_input_gets_one_message(cli, tiny_folder, arguments, message):
         ("t5", {}, "sequence-to-sequence"),
         ("mamba", {}, "no KV cache"),
         ("llama", {"intermediate_size": 2**24}, "will not fit"),
+        ("llama", {"hidden_act": "swish2"}, "does not know 'swish2'"),
     ],
 )
 def test_an_unsuitable_model_is_refused_from_its_config(cli, tmp_path, kind, sizes, message):

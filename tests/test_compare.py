@@ -15,6 +15,7 @@ from kvlens.engines.text import Transcript
 from kvlens.experiments.compare import compare
 from kvlens.experiments.divergence import Sampler
 from kvlens.experiments.lane import contains_answer
+from kvlens.report.verdicts import verdict
 from kvlens.runs import CompareSettings, load_run, save_run
 from tests import tiny
 from tests.helpers import decode, generate
@@ -184,6 +185,19 @@ def test_a_run_that_cannot_fit_is_refused(snapshots, store, tiny_folder, monkeyp
     monkeypatch.setattr("kvlens.experiments.compare.available_bytes", lambda device: 10_000)
     with pytest.raises(InputError, match="will not fit"):
         next(snapshots("half"))
+
+
+def test_steps_that_read_no_codes_are_owned_up_to(snapshots):
+    run = last(snapshots("packed:2", "hqq:4", prompt="x" * 90, max_new_tokens=10))
+    assert [step.read_codes for step in run.lanes[1].divergence] == [False] * 6 + [True] * 3
+    assert "At 6 of 9 steps" in verdict(run, run.lanes[1])
+    assert "flatters" not in verdict(run, run.lanes[2])
+
+
+def test_a_hybrid_state_does_not_count_against_the_cache(snapshots, tmp_path):
+    model = tiny.save(tiny.tiny_model("falcon_h1"), tmp_path)
+    lane = last(snapshots("half,bucket=1", model=model, max_new_tokens=2)).lanes[1]
+    assert (lane.bits_per_value, lane.bytes_16_bit) == (16, lane.cache_bytes)
 
 
 def test_characters_are_never_shown_broken():

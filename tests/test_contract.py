@@ -8,8 +8,8 @@ from transformers import DynamicCache
 
 from kvlens import InputError, cache_bytes, make_cache, parse_spec, prefill_in_chunks
 from kvlens.caches import BACKENDS, predict_bytes
-from kvlens.caches.build import our_layers
 from kvlens.caches.feeding import call_model, logits_as_decoded
+from kvlens.caches.layer import our_layers
 from kvlens.engines import Engine
 from kvlens.geometry import Geometry
 from tests.helpers import EVERY_WIDTH, ONE_OF_EACH, decode, generate, relative_error, runnable

@@ -63,6 +63,7 @@ def test_every_backend_goes_through_the_step_without_transformers(spec, tmp_path
     engine, plain = both(tiny_model("mistral-window").bfloat16(), tmp_path)
     tokens = random_tokens(90)
     engine.prefill(tokens[0, :40].tolist())
+    make_cache(spec, engine.model)  # the bridge is rehearsed once
     for layer in engine.model.model.layers:
         layer.register_forward_pre_hook(lambda *_: pytest.fail("the forward pass ran"))
     assert (

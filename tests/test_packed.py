@@ -1,9 +1,12 @@
+import pickle
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from kvlens import cache_bytes, make_cache, parse_spec, prefill_in_chunks
+from kvlens import InputError, cache_bytes, make_cache, parse_spec, prefill_in_chunks
 from kvlens.caches import predict_bytes
+from kvlens.caches.feeding import call_model
 from kvlens.engines.memory import peak_allocated
 from kvlens.geometry import Geometry, LayerShape
 from kvlens.kernels.attention_torch import materialize
@@ -184,3 +187,62 @@ def test_models_with_attention_of_their_own_or_alibi(kind, options):
         )
         < 0.02
     )
+
+
+SHARING = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("diffllama", {}),
+        (
+            "gemma3n_text",
+            {**SHARING, "vocab_size_per_layer_input": 272, "activation_sparsity_pattern": [0.0] * 4},
+        ),
+    ],
+)
+def test_models_that_touch_or_share_their_keys(kind, options):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 16}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 272}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **{**sizes, **options})).eval()
+    tokens = random_tokens(20)
+    expected = decode(model, tokens, make_cache("full", model), 12)
+    assert relative_error(decode(model, tokens, make_cache("half", model), 12), expected) < 2e-3
+
+
+def test_a_head_too_wide_for_mixed_widths():
+    keys = states(128, 512)
+    assert round_trip_errors("packed:4", keys, keys)[0] < 0.1
+
+
+def test_another_batch_size_or_a_short_mask_never_reaches_the_kernel():
+    model, tokens = tiny_model(), random_tokens(200, batch=4)
+    cache = make_cache("packed:4", model)
+    decode(model, tokens[:1], cache, 199)
+    cache.crop(-80)
+    with pytest.raises(InputError, match="holds 1 rows and was given 4"):
+        decode(model, tokens, cache, 121)
+    with pytest.raises(RuntimeError, match="size"):
+        call_model(model, tokens[:1, :1], cache, attention_mask=torch.zeros(1, 1, 1, 7))
+
+
+def test_a_pickled_cache_goes_on():
+    model, tokens = tiny_model(), random_tokens(130)
+    cache = make_cache("packed:4", model)
+    decode(model, tokens[:, :120], cache, 119)
+    restored = pickle.loads(pickle.dumps(cache))
+    assert relative_error(decode(model, tokens, restored, 121), decode(model, tokens, cache, 121)) < 1e-3
+
+
+def test_a_window_slides_on_after_assisted_generation():
+    model = tiny_model("mistral-window")
+    cache = make_cache("full", model)
+    first_turn = generate(model, random_tokens(60), cache, prompt_lookup_num_tokens=3)
+    generate(model, torch.cat([first_turn, random_tokens(600)], dim=1), cache, new_tokens=2)
+    assert cache.layers[0].inner.held_tokens <= 48 + 256

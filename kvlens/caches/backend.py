@@ -1,6 +1,7 @@
 """What a backend must know: its valid settings, its layer class and its predicted bytes."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, NamedTuple
 
@@ -91,7 +92,7 @@ class Backend(ABC):
         """Settings to offer when there is an obstacle, the nearest first."""
         return []
 
-    def notes(self) -> list[str]:
+    def notes(self, prompt_ids: Sequence[int] = ()) -> list[str]:
         """What a reader of this backend's figures should know."""
         return []
 

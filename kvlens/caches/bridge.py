@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -19,22 +20,47 @@ from kvlens.kernels.layout import MASKED
 
 # Flash and flex attention are found by name and have masks of their own, so they are left alone.
 _BRIDGE_FOR = {"sdpa": "kvlens_sdpa", "eager": "kvlens_eager"}
+_BRIDGES = tuple(_BRIDGE_FOR.values())
 _FEATURES_WE_LACK = ("s_aux", "position_bias", "head_mask")
+_ACCEPTS_HANDLES: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
-def connect(model: Any) -> Callable[[], bool]:
-    """Route the model's attention through the bridge, if it can be. The result tells whether it still is."""
+class Connection:
+    """Tells a layer whether its model's attention goes through the bridge; a user can switch it back."""
+
+    def __init__(self, config: Any = None) -> None:
+        self._config = config
+
+    def __call__(self) -> bool:
+        return self._config is not None and self._config._attn_implementation_internal in _BRIDGES
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Connection":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Connection, ()  # a pickled cache may meet any model
+
+
+def connect(model: Any, rehearse: Callable[[Connection], bool]) -> Connection:
+    """Route the model's attention through the bridge, if `rehearse` finds that handles are safe with it.
+
+    They are not where a model has attention code of its own, works on keys before attending to them,
+    or lets several layers read one layer's cache.
+    """
     config = model.config.get_text_config(decoder=True)
-    uses_interface = "ALL_ATTENTION_FUNCTIONS" in vars(sys.modules[_modeling_module(model)])
-    if uses_interface and config._attn_implementation in _BRIDGE_FOR:
-        config._attn_implementation = _BRIDGE_FOR[config._attn_implementation]
-    return lambda: uses_interface and config._attn_implementation_internal in _BRIDGE_FOR.values()
-
-
-def _modeling_module(model: Any) -> str:
-    """Where the attention is defined, also when the model is wrapped or subclassed."""
-    modules = (type(part) for part in model.modules())
-    return next((kind for kind in modules if "Attention" in kind.__name__), type(model)).__module__
+    original = config._attn_implementation
+    if original not in (*_BRIDGE_FOR, *_BRIDGES) or _ACCEPTS_HANDLES.get(model) is False:
+        return Connection()
+    config._attn_implementation = _BRIDGE_FOR.get(original, original)
+    if model not in _ACCEPTS_HANDLES:
+        try:
+            _ACCEPTS_HANDLES[model] = rehearse(Connection(config))
+        except Exception:  # a handle is no tensor, and whatever was done to it fails in its own way
+            _ACCEPTS_HANDLES[model] = False
+    if _ACCEPTS_HANDLES[model]:
+        return Connection(config)
+    config._attn_implementation = original
+    return Connection()
 
 
 def _attention(
@@ -49,7 +75,7 @@ def _attention(
             key, value = key.to_tensors(None if mask is None else _visible(mask[:, 0]).any(1))
         else:
             scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
-            output = key.attend(query.detach(), _as_bias(mask, len(query)), scale, kwargs.get("softcap"))
+            output = key.attend(query.detach(), _as_bias(mask), scale, kwargs.get("softcap"))
             return output.to(query.dtype).transpose(1, 2).contiguous(), None
     if original == "eager":  # each model file has its own
         function = sys.modules[type(module).__module__].eager_attention_forward
@@ -62,11 +88,11 @@ def _visible(mask: Tensor) -> Tensor:
     return mask if mask.dtype == torch.bool else mask > torch.finfo(mask.dtype).min / 2
 
 
-def _as_bias(mask: Tensor | None, batch: int) -> Tensor | None:
+def _as_bias(mask: Tensor | None) -> Tensor | None:
     if mask is None:
         return None
     bias = torch.where(_visible(mask), 0.0 if mask.dtype == torch.bool else mask.float(), MASKED)
-    return bias.float().expand(batch, -1, -1, -1)
+    return bias.float()
 
 
 for _original, _bridge in _BRIDGE_FOR.items():

@@ -1,10 +1,12 @@
 """From a spec and a model to a cache. Choices by layer and sliding windows are composed here."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import torch
 from transformers.cache_utils import (
     Cache,
     DynamicCache,
@@ -15,10 +17,11 @@ from transformers.cache_utils import (
 
 from kvlens.caches import bridge
 from kvlens.caches.backend import Workload
+from kvlens.caches.feeding import call_model
 from kvlens.caches.full import Full, FullLayer
 from kvlens.caches.fused import FusedLayer
 from kvlens.caches.hybrid import HybridLayer
-from kvlens.caches.layer import Layer
+from kvlens.caches.layer import Layer, our_layers
 from kvlens.caches.registry import unavailable_reason
 from kvlens.caches.scales import model_identity
 from kvlens.caches.spec import CacheSpec, parse_spec
@@ -40,18 +43,32 @@ def make_cache(spec: str | CacheSpec, model: Any, *, reserve_tokens: int = 0) ->
     for shape in geometry.attention_layers:
         layer = spec.for_layer(shape.index).make_layer(shape)
         if isinstance(layer, FusedLayer):
-            layer.is_bridged = is_bridged = is_bridged or bridge.connect(model)
+            layer.is_bridged = is_bridged = is_bridged or bridge.connect(
+                model, partial(_stores_each_token_once, model)
+            )
         layer.reserve(shape.tokens_needed(reserve_tokens))
         windowed = layer if shape.window is None else WindowedLayer(layer, shape.window)
         layers[shape.index] = _in_place_of(layers[shape.index], windowed)
     return Cache(layers=layers)
 
 
+@torch.no_grad()
+def _stores_each_token_once(model: Any, connection: bridge.Connection) -> bool:
+    """Send one token through the model with handles in place of keys and values."""
+    cache = _cache_of(lambda: FusedLayer(torch.float16, bucket=1, is_bridged=connection), model.config)
+    call_model(model, torch.zeros(1, 1, dtype=torch.long, device=model.device), cache)
+    return all(layer.held_tokens == 1 for layer in our_layers(cache))
+
+
 def make_exact_cache(config: Any) -> Cache:
     """Keeps every token, also past a window, so that any other cache can be filled from it."""
+    return _cache_of(FullLayer, config)
+
+
+def _cache_of(make_layer: Callable[[], Layer], config: Any) -> Cache:
     layers = list(DynamicCache(config=config).layers)
     for shape in Geometry.from_config(config).attention_layers:
-        layers[shape.index] = _in_place_of(layers[shape.index], FullLayer())
+        layers[shape.index] = _in_place_of(layers[shape.index], make_layer())
     return Cache(layers=layers)
 
 
@@ -113,11 +130,3 @@ def predict_bytes(spec: CacheSpec, geometry: Geometry, tokens: int, batch: int =
         spec.for_layer(shape.index).predict_bytes(shape, batch, shape.tokens_needed(tokens), itemsize)
         for shape in geometry.attention_layers
     )
-
-
-def our_layers(cache: Cache) -> Iterator[Layer]:
-    for layer in cache.layers:
-        while isinstance(layer, WindowedLayer | HybridLayer):
-            layer = layer.inner
-        if isinstance(layer, Layer):
-            yield layer

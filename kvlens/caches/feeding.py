@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache
 
-from kvlens.caches.build import our_layers
+from kvlens.caches.layer import our_layers
 from kvlens.errors import InputError
 
 

@@ -1,5 +1,6 @@
 """`fp8`: 8-bit floats, as transformers has them or with scales of the user's choosing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,7 +12,7 @@ from transformers import cache_utils
 from kvlens.caches.backend import Backend, bucket_option, option
 from kvlens.caches.fused import FusedLayer
 from kvlens.caches.layer import Layer
-from kvlens.caches.scales import Calibration, load_calibration
+from kvlens.caches.scales import Calibration, load_calibration, prompt_digest
 from kvlens.errors import InputError
 from kvlens.geometry import Geometry, LayerShape
 from kvlens.units import round_up
@@ -75,6 +76,13 @@ class Fp8(Backend):
                 f"These scales were measured on another model ({self.calibration.model}). "
                 "Run `kvlens calibrate` on this one."
             )
+
+    def notes(self, prompt_ids: Sequence[int] = ()) -> list[str]:
+        if self.files() and prompt_digest(prompt_ids) in self.calibration.prompt_digests:
+            return [
+                "These scales were measured on this very prompt, which flatters them. Try other text too."
+            ]
+        return []
 
     def make_layer(self, shape: LayerShape) -> Layer:
         if self.is_stock:

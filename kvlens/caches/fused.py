@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kvlens.caches.buffer import Buffer
 from kvlens.caches.layer import Layer
+from kvlens.errors import InputError
 from kvlens.kernels import attention, attention_torch
 from kvlens.kernels.layout import MASKED, Blocks, Rows, Scoring
 from kvlens.kernels.quantize import saturate
@@ -36,6 +37,8 @@ class Handle(NamedTuple):
     ) -> Tensor:
         """query [batch, heads, new tokens, key_dim] -> [batch, heads, new tokens, value_dim], float32."""
         layer = self.layer
+        if bias is not None:  # the kernels trust its size
+            bias = bias.expand(len(query), -1, query.shape[2], layer.cumulative_length - self.first)
         layer.append(self.keys, self.values, _real_new_tokens(bias))
         scoring = Scoring(scale, softcap, self.first, bias, self.window)
         output, layer.kernel = attention.attend(query, layer.stored_rows(), layer.stored_blocks(), scoring)
@@ -65,12 +68,18 @@ class FusedLayer(Layer):
 
     kernel = "not yet run"
 
-    def __init__(self, storage_dtype: torch.dtype, bucket: int, scales: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        storage_dtype: torch.dtype,
+        bucket: int,
+        scales: Tensor | None = None,
+        is_bridged: Callable[[], bool] = bool,
+    ) -> None:
         super().__init__()
         self.storage_dtype = storage_dtype
         self.scales = scales  # [2, kv_heads]
         self.key_rows, self.value_rows = Buffer(bucket), Buffer(bucket)
-        self.is_bridged: Callable[[], bool] = bool  # False, until `make_cache` connects the model
+        self.is_bridged = is_bridged  # False, until `make_cache` connects the model
 
     def buffers(self) -> list[Buffer]:
         return [self.key_rows, self.value_rows]
@@ -102,6 +111,11 @@ class FusedLayer(Layer):
             self.lazy_initialization(keys, values)
             if self.scales is not None:
                 self.scales = self.scales.to(keys.device)
+        elif len(keys) != self.rows:
+            raise InputError(
+                f"This cache holds {self.rows} rows and was given {len(keys)}. "
+                "Call batch_repeat_interleave(), batch_select_indices() or reset() first."
+            )
         self.cumulative_length += keys.shape[-2]
         return Handle(self, keys, values)
 

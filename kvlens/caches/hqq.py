@@ -1,5 +1,6 @@
 """`hqq`: transformers' HQQ layer. Every use of that library's internals is here."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,7 +57,7 @@ class Hqq(GroupwiseBackend):
             return f"on axis 0, group must be a multiple of {8 // self.bits.keys}"
         return super().obstacle(shape, workload)
 
-    def notes(self) -> list[str]:
+    def notes(self, prompt_ids: Sequence[int] = ()) -> list[str]:
         if 0 not in self.axes():
             return []
         reason = "HQQ packs 3 bits only on axis 0" if self.bits.keys == 3 else "This is HQQ on axis 0"

@@ -1,11 +1,12 @@
 """The few operations that all our cache layers share, on top of transformers' own."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import CacheLayerMixin
+from transformers.cache_utils import Cache, CacheLayerMixin
 
 from kvlens.errors import InputError
 
@@ -107,3 +108,12 @@ def tokens_cropped(argument: int, length: int) -> int:
     """`crop(-n)` removes n tokens. A positive number is the length to keep, as older transformers has it."""
     argument = int(argument)
     return min(-argument, length) if argument <= 0 else max(0, length - argument)
+
+
+def our_layers(cache: Cache) -> Iterator[Layer]:
+    """The backends' layers, from inside any window or hybrid layer around them."""
+    for layer in cache.layers:
+        while hasattr(layer, "inner"):
+            layer = layer.inner
+        if isinstance(layer, Layer):
+            yield layer

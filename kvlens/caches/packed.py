@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvlens.caches.backend import Backend, Workload, bucket_option, option
+from kvlens.caches.backend import Backend, bucket_option, option
 from kvlens.caches.layer import Layer
 from kvlens.caches.packed_layer import PackedLayer, Recipe
 from kvlens.geometry import LayerShape
@@ -35,7 +35,7 @@ class Packed(Backend):
     refit: bool = option(True, "fit each scale and zero by least squares")
     bucket: int = bucket_option()
 
-    def recipe(self) -> Recipe:
+    def recipe(self, shape: LayerShape) -> Recipe:
         per_channel = self.keys == "channel"
         return Recipe(
             key_bits=self.bits.keys,
@@ -44,23 +44,19 @@ class Packed(Backend):
             window=self.window,
             sinks=self.sinks,
             keys_per_channel=per_channel,
-            mixed=self.mix and per_channel and self.bits.keys < 8,
+            mixed=self.mix
+            and per_channel
+            and self.bits.keys < 8
+            and shape.key_dim <= 256,  # a byte a channel
             rotate=self.rotate,
             refit=self.refit,
         )
 
     def make_layer(self, shape: LayerShape) -> Layer:
-        return PackedLayer(self.recipe(), self.bucket)
-
-    def obstacle(self, shape: LayerShape, workload: Workload) -> str | None:
-        if self.recipe().mixed and shape.key_dim > 256:
-            return (
-                "mixed widths number the key channels in one byte, and this model has over 256; add mix=off"
-            )
-        return None
+        return PackedLayer(self.recipe(shape), self.bucket)
 
     def predict_bytes(self, shape: LayerShape, batch: int, tokens: int, itemsize: int) -> int:
-        recipe, group = self.recipe(), self.group
+        recipe, group = self.recipe(shape), self.group
         blocks = max(0, tokens - self.window) // group
         exact_tokens = round_up(tokens - blocks * group, self.bucket) + (self.sinks if blocks else 0)
         block_bytes = (

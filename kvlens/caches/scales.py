@@ -1,6 +1,7 @@
 """Calibration files for FP8: the largest keys and values seen in each layer and head."""
 
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -25,7 +26,7 @@ class Calibration(BaseModel):
     kind: Literal["scales"] = "scales"
     model: str
     identity: str
-    prompts: int
+    prompt_digests: list[str]
     tokens: int
     layers: dict[int, LayerMaxima]
 
@@ -46,6 +47,10 @@ def load_calibration(path: str | Path) -> Calibration:
         raise InputError(
             f"{name} is damaged ({describe_invalid(error)}). Run `kvlens calibrate` again."
         ) from error
+
+
+def prompt_digest(token_ids: Sequence[int]) -> str:
+    return hashlib.sha256(repr(list(token_ids)).encode()).hexdigest()[:16]
 
 
 def model_identity(model: Any) -> str:

@@ -8,6 +8,8 @@ from transformers.cache_utils import CacheLayerMixin
 from kvlens.caches.layer import Layer, tokens_cropped
 from kvlens.errors import InputError
 
+LONGEST_DRAFT = 256  # tokens
+
 
 class WindowedLayer(CacheLayerMixin):
     """Shows attention only the window's tokens, and lets the inner layer forget the older ones."""
@@ -37,11 +39,11 @@ class WindowedLayer(CacheLayerMixin):
 
     def _slide(self, arriving: int) -> None:
         self.is_initialized = True
-        if not self.record_past:
-            self.inner.keep_from = max(0, self.get_seq_length() + arriving - self.sliding_window)
+        spare = LONGEST_DRAFT if self.record_past else 0
+        self.inner.keep_from = max(0, self.get_seq_length() + arriving - self.sliding_window - spare)
 
     def activate_past_recording(self, **kwargs: Any) -> None:
-        """Assisted generation may take tokens back, so the window then slides only at `crop`."""
+        """Assisted generation may take tokens back. It never says when it is over, hence the limit."""
         self.record_past = True
 
     def crop(self, tokens_to_remove: int) -> None:

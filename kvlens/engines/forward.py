@@ -16,6 +16,7 @@ from kvlens.caches import CacheSpec, make_cache
 from kvlens.caches.build import fill_layer, make_exact_cache
 from kvlens.caches.feeding import call_model
 from kvlens.engines.devices import hardware_name, synchronize
+from kvlens.errors import InputError, first_line
 from kvlens.geometry import Geometry
 from kvlens.runs import Environment, Progress, Watch, ignore
 
@@ -56,7 +57,13 @@ class Engine:
         # One pass, as `generate` makes: chunks would round differently, and a 2-bit cache magnifies that.
         with self._reporting(watch, f"Reading the prompt ({len(token_ids):,} tokens)"):
             started = time.perf_counter()
-            logits = call_model(self.model, torch.tensor([token_ids], device=self.device), cache)[0, -1]
+            try:
+                logits = call_model(self.model, torch.tensor([token_ids], device=self.device), cache)[0, -1]
+            except (RuntimeError, IndexError, MemoryError) as error:
+                raise InputError(
+                    f"The model could not read the prompt ({first_line(error)}). "
+                    "Try a shorter one, and check that the tokenizer is the model's own."
+                ) from error
             synchronize(self.device)
         self._last_prefill = Prefill(tuple(token_ids), logits, cache, time.perf_counter() - started)
         return self._last_prefill

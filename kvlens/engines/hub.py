@@ -152,6 +152,8 @@ def _explain(model: str, error: BaseException) -> str:
         return (
             f"Cannot reach the Hub, and {model} is not downloaded yet. Check the network, or give a folder."
         )
+    if isinstance(error, KeyError):
+        return f"Cannot load {model}: transformers does not know {first_line(error)}. Try upgrading it."
     return f"Cannot load {model}: {first_line(error)}"
 
 

@@ -57,7 +57,8 @@ def load_engine(model: str, device: str = "auto", engine: str = "auto", watch: W
         "the transformers pass was asked for" if engine == "transformers" else _obstacle(config, target)
     )
     dtype = compute_dtype(target)
-    parameters = hub.parameter_count(config)
+    with hub.explaining_failures(model):
+        parameters = hub.parameter_count(config)
     _check_fit(model, parameters * (dtype.itemsize if obstacle else 2), target)
     hub.download_weights(model, watch)
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 
 from kvlens import presets
-from kvlens.caches.build import our_layers
-from kvlens.caches.scales import Calibration, LayerMaxima, model_identity
+from kvlens.caches.layer import our_layers
+from kvlens.caches.scales import Calibration, LayerMaxima, model_identity, prompt_digest
 from kvlens.engines import Engine, EngineStore
 from kvlens.engines.text import encode_prompt
 from kvlens.errors import InputError
@@ -47,7 +47,7 @@ def calibrate(
     return Calibration(
         model=model,
         identity=model_identity(engine.model),
-        prompts=len(encoded),
+        prompt_digests=list(map(prompt_digest, encoded)),
         tokens=sum(map(len, encoded)),
         layers={
             index: LayerMaxima(keys=both[0].tolist(), values=both[1].tolist())

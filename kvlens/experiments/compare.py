@@ -6,8 +6,8 @@ from torch import Tensor
 
 from kvlens.caches import CacheSpec, check_cache, parse_spec, predict_bytes
 from kvlens.caches.backend import Workload
-from kvlens.caches.build import our_layers
 from kvlens.caches.fused import FusedLayer
+from kvlens.caches.layer import our_layers
 from kvlens.engines import Engine, EngineStore
 from kvlens.engines.devices import available_bytes
 from kvlens.engines.store import COMPILING
@@ -82,7 +82,7 @@ def compare(
 
     def advance(lane: LiveLane, index: int, expected: Tensor | None) -> Tensor | None:
         """Write token `index`, and score the twin against the reference's distribution if it has one."""
-        own = None
+        own, read_codes = None, lane.twin_holds_codes()
         if not lane.finished:
             own = lane.step(is_last=index == length - 1)
             write(lane, own)
@@ -91,7 +91,7 @@ def compare(
         if expected is not None:
             previous, chosen = reference.transcript.token_ids[index - 1 : index + 1]
             twin = own if own is not None and lane.twin is None else lane.step_twin(previous)
-            lane.record_divergence(index, expected, twin, chosen)
+            lane.record_divergence(index, expected, twin, chosen, read_codes)
             if lane.first_divergence is None and lane.transcript.token_ids[index] != chosen:
                 lane.part_from_reference(index)
         return own

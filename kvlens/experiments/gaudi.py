@@ -85,9 +85,7 @@ class QuantConfig(BaseModel):
         if method == "unit_scale":
             scales = "unit"
         elif not self.scales_path.is_file():
-            raise InputError(
-                f"{self.scales_path} is missing. Run `kvlens calibrate --quant-config` first."
-            )
+            raise InputError(f"{self.scales_path} is missing. Run `kvlens calibrate --quant-config` first.")
         else:
             scales = quote_path(self.scales_path) + ("" if method == "maxabs_arbitrary" else ",pow2=on")
         skipped = frozenset(

@@ -11,8 +11,8 @@ from torch import Tensor
 from transformers.cache_utils import Cache
 
 from kvlens.caches import CacheSpec, cache_bytes
-from kvlens.caches.build import our_layers
 from kvlens.caches.full import Full
+from kvlens.caches.layer import our_layers
 from kvlens.engines import Engine, Prefill
 from kvlens.engines.devices import synchronize
 from kvlens.engines.memory import peak_allocated
@@ -41,6 +41,7 @@ class LiveLane:
         self.divergence: list[Divergence] = []
         self._answer = answer
         self._usage: dict[str, object] = {}
+        self._notes: list[str] = []
 
         used = {shape.index: spec.for_layer(shape.index) for shape in engine.geometry.attention_layers}
         self._description = {
@@ -52,7 +53,6 @@ class LiveLane:
                 str(CacheSpec(used[index])) if index in used else "no KV cache"
                 for index in range(engine.geometry.layer_count)
             ],
-            "notes": list(dict.fromkeys(note for backend in used.values() for note in backend.notes())),
             "projected_bytes": projected_bytes,
         }
 
@@ -67,6 +67,10 @@ class LiveLane:
             self.release()
 
     def start(self, prefill: Prefill, watch: Watch) -> None:
+        backends = dict.fromkeys(
+            self.spec.for_layer(at.index) for at in self.engine.geometry.attention_layers
+        )
+        self._notes = list(dict.fromkeys(note for each in backends for note in each.notes(prefill.token_ids)))
         self.cache = self.engine.fill_cache(self.spec, prefill, watch)
         self._measure_cache(None)
 
@@ -110,13 +114,21 @@ class LiveLane:
         self.first_divergence = index
         self.twin = copy.deepcopy(self.cache)
 
-    def record_divergence(self, index: int, reference: Tensor, twin: Tensor, reference_token: int) -> None:
+    def twin_holds_codes(self) -> bool:
+        return any(
+            layer.quantized_tokens for layer in our_layers(self.cache if self.twin is None else self.twin)
+        )
+
+    def record_divergence(
+        self, index: int, reference: Tensor, twin: Tensor, reference_token: int, read_codes: bool
+    ) -> None:
         self.divergence.append(
             Divergence(
                 index=index,
                 kl=float(kl_divergence(reference, twin)),
                 agrees=int(reference.argmax()) == int(twin.argmax()),
                 probability_change=float(twin[reference_token].exp() - reference[reference_token].exp()),
+                read_codes=read_codes,
                 top=top_candidates(self.engine, twin),
             )
         )
@@ -126,14 +138,17 @@ class LiveLane:
         layers = list(our_layers(cache))
         tokens = layers[0].get_seq_length()
         held, values = cache_bytes(cache), self.engine.geometry.values_cached(tokens)
+        # A hybrid model's recurrent state is the same beside any cache, a 16-bit one included.
+        state = held - cache_bytes(Cache(layers=layers)) if self.engine.geometry.stateful_layers else 0
+        baseline = 2 * values + state
         self.memory.append(
-            MemorySample(tokens=tokens, cache_bytes=held, bytes_16_bit=2 * values, peak_bytes=peak)
+            MemorySample(tokens=tokens, cache_bytes=held, bytes_16_bit=baseline, peak_bytes=peak)
         )
         self._usage = {
             "cache_bytes": held,
             "spare_bytes": sum(layer.spare_bytes for layer in layers),
-            "bytes_16_bit": 2 * values,
-            "bits_per_value": 8 * held / values,
+            "bytes_16_bit": baseline,
+            "bits_per_value": 8 * (held - state) / values,
             "cached_tokens": tokens,
             "quantized_tokens": max(layer.quantized_tokens for layer in layers),
             "kernel": "; ".join(dict.fromkeys(layer.kernel for layer in layers)),
@@ -149,6 +164,7 @@ class LiveLane:
             {
                 **self._description,
                 **self._usage,
+                "notes": self._notes,
                 "error": self.error,
                 "finished": self.finished,
                 "text": transcript.text,

@@ -24,8 +24,16 @@ def findings(run: CompareRun, lane: Lane) -> str:
 def caveat(run: CompareRun, lane: Lane) -> str:
     """Why a perfect score may mean nothing."""
     quantizes = lane.nominal_bits < 16 and not _is_reference(run, lane)
-    if lane.error or not quantizes or lane.quantized_tokens or not lane.cached_tokens:
+    if lane.error or not quantizes or not lane.cached_tokens:
         return ""
+    if lane.quantized_tokens:
+        exact = sum(not step.read_codes for step in lane.divergence)
+        if not exact:
+            return ""
+        return (
+            f"At {exact} of {len(lane.divergence)} steps every token still fitted in its exact window, "
+            "which flatters these figures. Try a longer prompt."
+        )
     return (
         f"None of its {lane.cached_tokens:,} tokens is quantized yet, as they all fit in its exact window, "
         "so these figures say nothing about quantization. Try a longer prompt."

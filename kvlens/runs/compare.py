@@ -31,6 +31,7 @@ class Divergence(Record):
     kl: float = Field(ge=0.0)  # nats
     agrees: bool  # on the most likely token
     probability_change: float  # of the reference's token
+    read_codes: bool = True  # whether the twin held any quantized token at this step
     top: list[Candidate]
 
 
