@@ -55,7 +55,7 @@ def make_cache(spec: str | CacheSpec, model: Any, *, reserve_tokens: int = 0) ->
 @torch.no_grad()
 def _stores_each_token_once(model: Any, connection: bridge.Connection) -> bool:
     """Send one token through the model with handles in place of keys and values."""
-    cache = _cache_of(lambda: FusedLayer(torch.float16, bucket=1, is_bridged=connection), model.config)
+    cache = _cache_of(lambda: FusedLayer(torch.float16, bucket=32, is_bridged=connection), model.config)
     call_model(model, torch.zeros(1, 1, dtype=torch.long, device=model.device), cache)
     return all(layer.held_tokens == 1 for layer in our_layers(cache))
 
