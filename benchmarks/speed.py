@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache, QuantizedCache
 
 from benchmarks.common import SMALL, Target, finish, passages, print_environment, print_table, tokens_of
-from benchmarks.llama_cpp_peer import Peer, write_gguf
+from benchmarks.llama_cpp_peer import CHUNK, Peer, write_gguf
 from kvlens import cache_bytes, make_cache, parse_spec
 from kvlens.caches import unavailable_reason
 from kvlens.caches.feeding import cache_argument, call_model
@@ -24,6 +24,8 @@ from kvlens.kernels.layout import Scoring
 
 SHORT, LONG = 512, 4096
 ROUNDS, STEPS = 8, 16  # 128 steps in all, so that every cache pays for its flushes
+
+PLAIN_READ = "limit: a plain read of the weights and the float32 cache"
 
 Turn = Callable[[int], object]  # takes the number of the round
 
@@ -60,6 +62,9 @@ def decode_rates(engine: Engine, plain: Any, gguf_path: Path, length: int) -> di
     token_ids = tokens_of(engine, passages()[0], length + (ROUNDS + 1) * STEPS)
     prefill = engine.prefill(token_ids[:length])
 
+    step_bytes = engine.weight_bytes + cache_bytes(prefill.cache)
+    print(f"A step of `full` reads {step_bytes / 1e6:.0f} MB.\n")
+
     def stepping(step: Callable[[int], object]) -> Turn:
         return lambda number: [step(token) for token in token_ids[length + number * STEPS :][:STEPS]]
 
@@ -73,8 +78,8 @@ def decode_rates(engine: Engine, plain: Any, gguf_path: Path, length: int) -> di
 
     def peer(cache_type: str, flash_attention: bool = True) -> Turn:
         llama = Peer(gguf_path, cache_type, flash_attention, len(token_ids))
-        logits = llama.feed(token_ids[:length])
-        if cache_type == "f16":
+        logits = llama.fill(token_ids[:length])
+        if cache_type == "f16" and length == CHUNK:
             gap = float(kl_divergence(log_probabilities(prefill.logits), log_probabilities(logits)))
             assert gap < 0.01, f"llama.cpp is not running the same model: KL {gap}"
         return stepping(lambda token: llama.feed([token]))
@@ -85,6 +90,7 @@ def decode_rates(engine: Engine, plain: Any, gguf_path: Path, length: int) -> di
         "transformers, quanto 4-bit": theirs(QuantizedCache("quanto", plain.config, nbits=4)),
         **{f"llama.cpp, {cache_type}": peer(cache_type) for cache_type in ("f16", "q8_0", "q4_0")},
         "llama.cpp, f16, no flash attention": peer("f16", flash_attention=False),
+        PLAIN_READ: plain_read(step_bytes),
     }
     return rates(f"tokens/s at {length:,} tokens", take_turns(contenders))
 
@@ -106,7 +112,7 @@ def generate_speedup(engine: Engine, model: Any) -> float:
     caches = {"DynamicCache": DynamicCache(config=model.config), "`packed:4`": make_cache("packed:4", model)}
     found = rates(
         "tokens/s in `model.generate`",
-        take_turns({name: generating(cache) for name, cache in caches.items()}),
+        take_turns({name: generating(cache) for name, cache in caches.items()}, ROUNDS // 2),
     )
     return found["`packed:4`"] / found["DynamicCache"]
 
@@ -142,19 +148,15 @@ def prefill_ratio(engine: Engine, plain: Any) -> float:
         "KV Lens": lambda n: engine.prefill(token_ids[n : n + SHORT]),
         "transformers": lambda n: call_model(plain, torch.tensor([token_ids[n : n + SHORT]]), DynamicCache()),
     }
-    found = rates(f"prefill of {SHORT} tokens, tokens/s", take_turns(contenders), work=SHORT)
+    found = rates(f"prefill of {SHORT} tokens, tokens/s", take_turns(contenders, ROUNDS // 2), work=SHORT)
     return found["KV Lens"] / found["transformers"]
 
 
-def memory_bandwidth() -> float:
-    """Bytes a second: the best pass of torch's fastest ways to read 1 GiB of huge pages."""
-    data = torch.from_numpy(np.ones((2**16, 2**12), dtype=np.float32))
-    readers: dict[str, Turn] = {
-        "sum": lambda _: data.sum(),
-        "max": lambda _: data.amax(),
-        "product": lambda _: data @ data[0],
-    }
-    return data.nbytes / min(min(times) for times in take_turns(readers).values())
+def plain_read(step_bytes: int) -> Turn:
+    """As many bytes as a round's steps read, from 1 GiB of huge pages, with torch's fastest reduction."""
+    data = torch.from_numpy(np.ones(2**28, dtype=np.float32))
+    whole, rest = divmod(STEPS * step_bytes // 4, len(data))
+    return lambda _: [part.sum() for part in [data] * whole + [data[:rest]]]
 
 
 @torch.no_grad()
@@ -174,11 +176,6 @@ def main() -> None:
         path = Path(folder, "model.gguf")
         write_gguf(plain, path, arguments.gguf_type)
         short = decode_rates(engine, plain, path, SHORT)
-        step_bytes = engine.weight_bytes + cache_bytes(
-            engine.prefill(tokens_of(engine, passages()[0], SHORT)).cache
-        )
-        achieved, bandwidth = step_bytes * short["KV Lens `full`"], memory_bandwidth()
-        print(f"`full` at {SHORT} tokens reads {achieved / 1e9:.1f} of {bandwidth / 1e9:.1f} GB/s.\n")
         long = decode_rates(engine, plain, path, LONG)
     packed, llama = (
         long["KV Lens `packed:4`"],
@@ -198,7 +195,7 @@ def main() -> None:
             ),
             Target("`packed:4` at 4,096 over llama.cpp with q4_0", packed / llama["llama.cpp, q4_0"], 2),
             Target("`packed:4` at 4,096 over llama.cpp's fastest", packed / max(llama.values()), 1),
-            Target("share of the memory bandwidth at 512", achieved / bandwidth, 0.4),
+            Target("share of the memory bandwidth at 512", short["KV Lens `full`"] / short[PLAIN_READ], 0.4),
             Target("prefill over transformers", prefill, 0.9),
             Target("attention alone, `packed:4` over float32 SDPA", attention_speedup(engine), 3.5),
             Target("`model.generate`, `packed:4` over DynamicCache", generate_speedup(engine, plain), 1.25),

@@ -84,8 +84,9 @@ class Emitter:
         return self.builder.select(self.builder.fcmp_ordered(">", left, right), left, right)
 
     def prefetch(self, address: ir.Value) -> None:
+        """For data that is read once, and should not push the interpreter out of the caches."""
         pointer = self.builder.inttoptr(address, I8.as_pointer())
-        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(0), I32(1))
 
     def widen_half(self, bits: ir.Value) -> ir.Value:
         """float16 bit patterns -> floats."""
