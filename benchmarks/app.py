@@ -2,6 +2,7 @@
 
 import shutil
 import statistics
+import sys
 import tempfile
 import time
 
@@ -14,7 +15,7 @@ from kvlens.experiments.compare import compare
 from kvlens.runs import CompareRun, CompareSettings, load_run
 from tests.serving import serving
 
-ROUNDS = 5
+ROUNDS = 2
 # Seconds from the click until the page shows a new run's first token, and its last.
 TIMED_RUN = """() => new Promise((resolve) => {
     const start = performance.now(), since = () => (performance.now() - start) / 1000;
@@ -63,16 +64,17 @@ def main() -> None:
             first, app_seconds, run = in_the_app(page, prompt)
             assert not run.prefill_reused
             tokens = max(len(lane.token_ids) for lane in run.lanes) - 1
+            print(f"round {number}: first token after {first:.2f} s", file=sys.stderr)
             firsts.append(first)
             rates.append((tokens / app_seconds, tokens / without_the_app(run.settings, store)))
-        reused = [in_the_app(page, prompt)[0] for _ in range(2)]
+        reused = in_the_app(page, prompt)[0]
     app, command_line = (statistics.median(column) for column in zip(*rates[1:], strict=True))
     print_table(
         [f"{', '.join(lane.cache for lane in run.lanes)}; medians", ""],
         [
             ["tokens/s a column, in the app", f"{app:.1f}"],
             ["tokens/s a column, without it", f"{command_line:.1f}"],
-            ["seconds to the first token, prefill reused", f"{statistics.median(reused):.2f}"],
+            ["seconds to the first token, prefill reused", f"{reused:.2f}"],
         ],
     )
     finish(
