@@ -40,7 +40,10 @@ def main() -> None:
                     "" if name == "fp8" else point["cache"].partition(":")[2].partition(",")[0]
                     for point in points
                 ],
-                textposition="middle left" if name in ("packed", "hqq") else "middle right",
+                textposition=[
+                    "middle right" if "quanto" in name or "k4v2" in point["cache"] else "middle left"
+                    for point in points
+                ],
                 textfont={"color": colour},
                 mode="markers+text",
                 marker={"color": colour, "size": 11},
@@ -53,6 +56,7 @@ def main() -> None:
     figure.update_yaxes(type="log", dtick=1, exponentformat="power")
     figure.update_layout(
         template="plotly_white",
+        margin={"t": 40, "r": 20},
         yaxis_title="mean KL, nats (lower is better)",
         legend={"orientation": "h", "y": -0.2},
     )

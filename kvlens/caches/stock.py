@@ -96,6 +96,9 @@ class GroupwiseLayer(Layer):
                 self._check(len(key_states), self.held_tokens + arriving)
             keys, values = self.stock.update(key_states, value_states)
             self.tokens_in_codes = keys.shape[-2] - self._residual_tokens
+            if arriving > 1 and self._residual_tokens >= self.backend.residual:
+                # Older transformers counts several new tokens as one, and would flush late.
+                self._start_with(keys, values, self.cumulative_length + arriving)
         self.cumulative_length += arriving
         return keys, values
 
