@@ -19,8 +19,14 @@ ONE_OF_EACH = [
     "hqq:8,group=16,residual=16",
     "fp8",
     "fp8,scales=unit",
+    "llamacpp:8",
     "packed:8,group=16,window=8",
 ]
+
+
+def suits(spec, family):
+    """Phi's heads are 80 wide, which llama.cpp refuses: see test_llamacpp.py."""
+    return not (spec.startswith("llamacpp") and family == "phi")
 
 
 def runnable(specs):

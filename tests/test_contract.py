@@ -12,14 +12,22 @@ from kvlens.caches.feeding import call_model, logits_as_decoded
 from kvlens.caches.layer import our_layers
 from kvlens.engines import Engine
 from kvlens.geometry import Geometry
-from tests.helpers import EVERY_WIDTH, ONE_OF_EACH, decode, generate, relative_error, runnable
+from tests.helpers import EVERY_WIDTH, ONE_OF_EACH, decode, generate, relative_error, runnable, suits
 from tests.tiny import FAMILIES, WINDOW, random_tokens, tiny_model
 
 each_backend = pytest.mark.parametrize("spec", runnable(ONE_OF_EACH))
 plain_and_window = pytest.mark.parametrize("family", ["llama", "mistral-window"])
 # Relative error of the logits: about three times each format's rounding error (2.7% for E4M3).
 # A dropped token or a wrong mask gives more: see the first test.
-TOLERANCE = {"full": 1e-5, "half": 2e-3, "quanto": 0.12, "hqq": 0.015, "fp8": 0.08, "packed": 0.015}
+TOLERANCE = {
+    "full": 1e-5,
+    "half": 2e-3,
+    "quanto": 0.12,
+    "hqq": 0.015,
+    "fp8": 0.08,
+    "llamacpp": 0.015,
+    "packed": 0.015,
+}
 
 
 def assert_faithful(spec, found, expected):
@@ -39,8 +47,10 @@ def test_every_backend_is_under_contract():
     assert {parse_spec(spec).backend.name for spec in ONE_OF_EACH} == set(BACKENDS)
 
 
-@each_backend
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "spec"),
+    [(family, spec) for family in FAMILIES for spec in runnable(ONE_OF_EACH) if suits(spec, family)],
+)
 def test_decoding_agrees_with_a_pass_without_a_cache(family, spec):
     model, tokens = tiny_model(family), random_tokens(90)
     expected = model(tokens, use_cache=False).logits[:, 40:]

@@ -24,6 +24,7 @@ from kvlens.report import plan as report
 from kvlens.runs.plan import PlanSettings, parse_size
 from kvlens.units import GIB, KIB, MIB
 from tests import tiny
+from tests.helpers import suits
 
 MISTRAL = "Mistral-7B-Instruct-v0.2"
 VARIANTS = [
@@ -74,7 +75,8 @@ def config_file(tmp_path):
 )
 def test_planned_bytes_are_what_a_prefill_leaves(family, tokens, batch, dtype):
     assert 21 < tiny.WINDOW < 133
-    assert_matches_a_prefill(tiny.tiny_model(family), BACKENDS, tokens, batch, dtype)
+    specs = [name for name in BACKENDS if suits(name, family)]
+    assert_matches_a_prefill(tiny.tiny_model(family), specs, tokens, batch, dtype)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "hybrid"])

@@ -17,6 +17,7 @@ seeded = settings(derandomize=True, database=None, deadline=None, max_examples=3
         ("quanto", "quanto:4"),
         ("hqq:2,residual=8,group=3 2,", "hqq:2,group=32,residual=8"),
         ("hqq:4,axis_key=1,axis_value=0", "hqq:4,axis_value=0"),
+        ("LlamaCpp:K8V4,rotate=0", "llamacpp:k8v4,rotate=off"),
         ("packed:K4V4", "packed:4"),
         ("packed:k4v2,ROTATE=no,sinks=0", "packed:k4v2,sinks=0,rotate=off"),
         (

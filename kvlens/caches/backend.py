@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from kvlens.caches.layer import Layer
 from kvlens.errors import InputError
@@ -35,8 +35,8 @@ def option(default: Any, help: str, *, kind: type | None = None, **details: Any)
     )
 
 
-def bucket_option() -> Any:
-    return option(32, "storage grows by this many tokens at a time", limits=(1, 2**20))
+def bucket_option(default: int = 32) -> Any:
+    return option(default, "storage grows by this many tokens at a time", limits=(1, 2**20))
 
 
 class Workload(NamedTuple):
@@ -45,6 +45,19 @@ class Workload(NamedTuple):
     batch: int
     prompt_tokens: int
     steps: int = 0
+
+
+class Deployment(NamedTuple):
+    """Where a cache can be had without KV Lens."""
+
+    runtime: Literal["transformers", "llama.cpp", "vLLM"]
+    flags: str  # what selects it there
+
+    def note(self) -> str:
+        return (
+            f"In {self.runtime}, {self.flags} stores every layer this way. "
+            "The size and rounding carry over; the speed does not."
+        )
 
 
 @dataclass(frozen=True)
@@ -61,7 +74,9 @@ class Backend(ABC):
 
     def __post_init__(self) -> None:
         if self.bits.keys != self.bits.values and not self.separate_widths:
-            raise InputError(f"{self.name} gives keys and values one width. Use packed to set them apart.")
+            raise InputError(
+                f"{self.name} gives keys and values one width. Use packed or llamacpp to set them apart."
+            )
         for width in self.bits:
             if width not in self.widths:
                 nearest = min(self.widths, key=lambda offered: abs(offered - width))

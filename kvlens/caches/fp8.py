@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import cache_utils
 
-from kvlens.caches.backend import Backend, bucket_option, option
+from kvlens.caches.backend import Backend, Deployment, bucket_option, option
 from kvlens.caches.fused import FusedLayer
 from kvlens.caches.layer import Layer
 from kvlens.caches.scales import Calibration, load_calibration, prompt_digest
@@ -77,7 +77,15 @@ class Fp8(Backend):
                 "Run `kvlens calibrate` on this one."
             )
 
+    def deployment(self) -> Deployment | None:
+        """vLLM's scales are 1 unless the checkpoint brings its own."""
+        if self.is_stock or self.files():
+            return None
+        return Deployment("vLLM", f"--kv-cache-dtype fp8_{self.format}")
+
     def notes(self, prompt_ids: Sequence[int] = ()) -> list[str]:
+        if deployed := self.deployment():
+            return [deployed.note()]
         if self.files() and prompt_digest(prompt_ids) in self.calibration.prompt_digests:
             return [
                 "These scales were measured on this very prompt, which flatters them. Try other text too."

@@ -9,13 +9,14 @@ from kvlens.caches.fp8 import Fp8
 from kvlens.caches.full import Full
 from kvlens.caches.half import Half
 from kvlens.caches.hqq import Hqq
+from kvlens.caches.llamacpp import Llamacpp
 from kvlens.caches.packed import Packed
 from kvlens.caches.quanto import Quanto
 from kvlens.errors import first_line
 from kvlens.geometry import LayerShape
 
 BACKENDS: dict[str, type[Backend]] = {
-    backend.name: backend for backend in (Full, Half, Quanto, Hqq, Fp8, Packed)
+    backend.name: backend for backend in (Full, Half, Quanto, Hqq, Fp8, Llamacpp, Packed)
 }
 
 
