@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -41,13 +41,29 @@ def logits_as_decoded(model: Any, input_ids: Tensor, cache: Cache) -> Tensor:
 
     A cache's old tokens change only at a flush, so each stretch up to one can go in a single pass.
     """
-    logits = []
+    return torch.cat(list(chunks_as_decoded(model, input_ids, cache)), dim=1)
+
+
+def chunks_as_decoded(
+    model: Any, input_ids: Tensor, cache: Cache, most_tokens: int = 256
+) -> Iterator[Tensor]:
+    """Those logits, a pass at a time. `most_tokens` bounds the memory that they take."""
+    # LongRoPE takes other frequencies for a whole pass once any position in it is past this one.
+    switch = (getattr(model.config, "rope_parameters", None) or {}).get("original_max_position_embeddings")
     while input_ids.shape[1]:
-        flushes = filter(None, (layer.steps_until_flush() for layer in our_layers(cache)))
-        count = min([input_ids.shape[1], *flushes])
-        logits.append(call_model(model, input_ids[:, :count], cache, logits_to_keep=count))
+        limits = [input_ids.shape[1], most_tokens, steps_until_flush(cache)]
+        if switch:
+            limits.append(max(0, switch - next(our_layers(cache)).get_seq_length()))
+        count = min(filter(None, limits))
+        with torch.no_grad():
+            logits = call_model(model, input_ids[:, :count], cache, logits_to_keep=count)
+        yield logits
         input_ids = input_ids[:, count:]
-    return torch.cat(logits, dim=1)
+
+
+def steps_until_flush(cache: Cache) -> int | None:
+    """Steps up to and including the next at which any layer quantizes a batch of tokens."""
+    return min(filter(None, (layer.steps_until_flush() for layer in our_layers(cache))), default=None)
 
 
 def call_model(model: Any, input_ids: Tensor, cache: Cache, logits_to_keep: int = 1, **inputs: Any) -> Tensor:

@@ -1,0 +1,138 @@
+import csv
+import io
+import json
+
+import pytest
+
+from kvlens import presets
+from kvlens.errors import InputError
+from kvlens.promptsets import read_prompt_set, shipped_passages
+from tests.tiny import SMOLLM
+
+LINES = ["Où est le café, s'il vous plaît?", 'Say "hello"; then stop.', "Name three rivers, longest first."]
+PROMPTS = [*LINES, "Two lines,\n\nwith a gap."]
+
+
+def table(rows, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows(rows)
+    return text.getvalue()
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, text, encoding="utf-8", **options):
+        (tmp_path / name).write_bytes(text.encode(encoding))
+        return read_prompt_set(tmp_path / name, **options)
+
+    return read
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("header", [None, "prompt", " Text ", "Frage"])
+@pytest.mark.parametrize("numbered", [True, False])
+def test_a_table_however_it_was_saved(read, encoding, delimiter, header, numbered):
+    rows = [["id", header]] * bool(header) + [[number, text] for number, text in enumerate(PROMPTS)]
+    text = table([row[not numbered :] for row in rows], delimiter=delimiter)
+    assert read("set.csv", text, encoding) == PROMPTS
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "sep=;\nid;prompt\n1;One, two.\n2;Three.\n",
+        'My prompts\nExported today\n\nid,prompt\n1,"One, two."\n,\n\n2,Three.\n,\n',
+        'id, prompt\n1, "One, two." \n2, Three.',
+        'prompt,,\n"One, two.",,\nThree.,,\n',
+        "prompt\nOne, two.\nThree.\n",
+        'prompt,answer\n"One, two.",A far longer answer than any prompt\nThree.\n',
+    ],
+)
+def test_untidy_tables(read, text):
+    assert read("set.csv", text) == ["One, two.", "Three."]
+
+
+def test_commas_in_prose_are_not_columns(read):
+    prompts = ["Hello, how are you today?", "Please, write about 1,000 words.", "Well, that is all."]
+    assert read("set.csv", "\n".join(prompts)) == prompts
+
+
+def test_a_column_by_name_or_number(read):
+    text = table([["english", "french"], ["Good day.", "Bonjour."], ["Thanks.", "Merci bien."]])
+    assert read("set.csv", text, column="French") == ["Bonjour.", "Merci bien."]
+    assert read("set.csv", text, column="1") == ["Good day.", "Thanks."]
+    with pytest.raises(InputError, match=r"more than one column.*'english', 'french'"):
+        read("set.csv", text)
+
+
+def test_a_cell_longer_than_the_csv_modules_limit(read):
+    assert read("set.csv", table([["prompt"], ["word " * 40_000 + "end"]])) == ["word " * 40_000 + "end"]
+
+
+@pytest.mark.parametrize(
+    "item",
+    [
+        lambda text: text,
+        lambda text: {"id": "a", "Prompt": text},
+        lambda text: {"id": 1, "body": text},
+        lambda text: {"messages": [{"role": "user", "content": text}]},
+        lambda text: {"turns": [text], "category": "writing"},
+    ],
+)
+def test_json_lines_and_arrays(read, item):
+    prompts = [*PROMPTS, "A line separator\u2028is not a line end."]
+    items = list(map(item, prompts))
+    lines = "\r\n\r\n".join(json.dumps(each, ensure_ascii=False) for each in items)
+    assert read("set.jsonl", lines, "utf-8-sig") == prompts
+    assert read("set.json", json.dumps(items, indent=2)) == prompts
+
+
+def test_json_lines_saved_as_txt(read):
+    assert read("set.txt", '{"text": "One."}\n{"text": "Two."}\n') == ["One.", "Two."]
+
+
+def test_text_files(read):
+    assert read("set.txt", "\r\n".join(LINES), "utf-16") == LINES
+    assert read("set.txt", f"\n{LINES[0]}  \n{LINES[1]}\n \n\n{LINES[2]}\n\n") == LINES
+    assert read("set.txt", "\n---\n".join(PROMPTS) + "\n---\n") == PROMPTS
+    wrapped = ["This prompt was wrapped\nby an editor.", "def code():\n    return 1"]
+    assert read("set.txt", "\n\n".join(wrapped)) == wrapped
+    assert len(read("set.txt", "\n\n".join(wrapped), split="lines")) == 4
+    assert read("set.txt", "One.\nTwo.\n\nThree.", split="paragraphs") == ["One.\nTwo.", "Three."]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "options", "message"),
+    [
+        ("set.txt", " \n\n", {}, "holds no prompts"),
+        ("set.csv", "", {}, "holds no prompts"),
+        ("set.csv", "id,prompt\n", {}, "holds no prompts"),
+        ("set.csv", 'id,prompt\n1,"a\nb"\n2,Well, no.\n', {}, "line 4 has 3 cells"),
+        ("set.csv", 'id,prompt\n1,Fine.\n2,"Never closed\n3,Lost.\n', {}, "line 3 do not pair up"),
+        ("set.csv", 'id,prompt\n1,"Never closed\n2,"Lost."\n', {}, "line 2 do not pair up"),
+        ("set.csv", "id,prompt\n1,Fine.\n", {"column": "body"}, "no column 'body'.*'id', 'prompt'"),
+        ("set.csv", "id,prompt\n1,Fine.\n", {"column": "3"}, "no column 3"),
+        ("set.csv", "1,Fine.\n2,Good.\n", {"column": "0"}, "no column 0"),
+        ("set.jsonl", '{"text": "a"}\n\n{"text": "b\n', {}, "line 3 is not valid JSON"),
+        ("set.jsonl", '{"text": "a"}\n{"a": "b", "c": "d"}\n', {}, "line 2 has no field.*'a', 'c'"),
+        ("set.jsonl", '{"text": "a"}\n{"text": 4}\n', {}, "line 2 is not text"),
+        ("set.jsonl", '{"text": "a"}\n{"text": "\\ud800"}\n', {}, "line 2 is not text"),
+        ("set.json", '[\n"a",\n"b"\n"c"]', {}, "line 4 is not valid JSON"),
+        ("set.json", "[" * 100_000, {}, "not valid JSON"),
+        ("set.xlsx", "PK\x03\x04", {}, "not a plain text file"),
+        ("set.txt", "One.", {"split": "words"}, "Unknown split"),
+    ],
+)
+def test_errors_name_the_place(read, name, text, options, message):
+    with pytest.raises(InputError, match=message):
+        read(name, text, **options)
+
+
+@pytest.mark.real_model
+def test_shipped_passages_are_long_enough_and_not_the_calibration_set():
+    from transformers import AutoTokenizer
+
+    passages, tokenizer = shipped_passages(), AutoTokenizer.from_pretrained(SMOLLM)
+    assert len(set(passages) - {preset.text for preset in presets.prompts()}) == 12
+    assert min(map(len, tokenizer(passages)["input_ids"])) > 700
