@@ -94,6 +94,13 @@ class CompiledEngine(Engine):
                 )
         return logits
 
+    def prepare(self, positions: int) -> None:
+        for position in (*range(0, positions, ROPE_CHUNK), min(self._rope_switch, positions - 1)):
+            self._rope(position)
+
+    def step_name(self, batch: int) -> str:
+        return Engine.name if batch > LARGEST_BATCH else self.name
+
     def _rope(self, position: int) -> tuple[Tensor, Tensor]:
         """cos and sin [rotary_dim], from the model's own tables."""
         start = position - position % ROPE_CHUNK

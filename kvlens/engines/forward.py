@@ -48,6 +48,18 @@ class Engine:
         return call_model(self.model, tokens[:, None].to(self.device), cache)[:, -1]
 
     @torch.no_grad()
+    def feed(self, tokens: Tensor, cache: Cache) -> Tensor:
+        """tokens [batch, count], through the forward pass -> the next logits [batch, vocabulary]."""
+        return call_model(self.model, tokens.to(self.device), cache)[:, -1]
+
+    def prepare(self, positions: int) -> None:
+        """Build now whatever steps up to this position would build and keep, so that no lane pays for it."""
+
+    def step_name(self, batch: int) -> str:
+        """The engine that really takes a step of this many sequences."""
+        return self.name
+
+    @torch.no_grad()
     def prefill(self, token_ids: list[int], watch: Watch = ignore) -> Prefill:
         last = self._last_prefill
         if last is not None and last.token_ids == tuple(token_ids):

@@ -1,32 +1,63 @@
 """The peak of the memory that a piece of work allocates."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else the profiler prints a line at each start and stop
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
-def peak_allocated(work: Callable[[], object], device: torch.device) -> int | None:
-    """Bytes at the highest point of `work`, above what was allocated before it.
+class Meter:
+    """What a piece of work holds and its peak, added up over stretches between which other work may run.
 
     On a CPU this adds up the allocations and frees that torch's allocator reports to its profiler, on
-    this thread. That takes in the scratch memory inside torch's operators and our kernels. `work` must
-    allocate whatever it frees, since the size of an older block is not reported.
+    this thread. That takes in the scratch memory inside torch's operators and our kernels. A stretch
+    may free only what a stretch allocated, since the size of any other block is not reported.
     """
-    if device.type == "cuda":
-        devices = range(torch.cuda.device_count())
-        before = sum(map(torch.cuda.memory_allocated, devices))
-        for index in devices:
-            torch.cuda.reset_peak_memory_stats(index)
-        work()
-        return sum(map(torch.cuda.max_memory_allocated, devices)) - before
-    if device.type != "cpu":  # MPS keeps no peak
-        work()
-        return None
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._highest = 0
+        self.held = 0
+
+    @property
+    def peak(self) -> int | None:
+        return self._highest if self._device.type in ("cpu", "cuda") else None  # MPS keeps no peak
+
+    def measure(self, work: Callable[[], object]) -> None:
+        measure = {"cpu": _on_cpu, "cuda": _on_cuda}.get(self._device.type, _on_mps)
+        rise, change = measure(work)
+        self._highest = max(self._highest, self.held + rise)
+        self.held += change
+
+
+def _on_cuda(work: Callable[[], object]) -> tuple[int, int]:
+    """How far `work` raised the allocated bytes: at the most, and in the end."""
+    devices = range(torch.cuda.device_count())
+    before = sum(map(torch.cuda.memory_allocated, devices))
+    for index in devices:
+        torch.cuda.reset_peak_memory_stats(index)
+    work()
+    highest = sum(map(torch.cuda.max_memory_allocated, devices))
+    return highest - before, sum(map(torch.cuda.memory_allocated, devices)) - before
+
+
+def _on_mps(work: Callable[[], object]) -> tuple[int, int]:
+    before = torch.mps.current_allocated_memory()
+    work()
+    return 0, torch.mps.current_allocated_memory() - before
+
+
+def _on_cpu(work: Callable[[], object]) -> tuple[int, int]:
     profile = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)
     with profile:
         torch.autograd._enable_record_function(False)  # allocations only: operators would slow it tenfold
@@ -37,9 +68,44 @@ def peak_allocated(work: Callable[[], object], device: torch.device) -> int | No
     results: Any = profile.kineto_results
     events = [event for event in results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
-    return max(accumulate(event.nbytes() for event in events), default=0)
+    levels = list(accumulate((event.nbytes() for event in events), initial=0))
+    return max(levels), levels[-1]
+
+
+def peak_allocated(work: Callable[[], object], device: torch.device) -> int | None:
+    """Bytes at the highest point of `work`, above what was allocated before it. See `Meter`."""
+    meter = Meter(device)
+    meter.measure(work)
+    return meter.peak
 
 
 def prepare_profiler() -> None:
     """Call on the thread that imported torch if another will measure, or the profiler logs an error."""
     peak_allocated(lambda: None, torch.device("cpu"))
+
+
+def total_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return sum(torch.cuda.mem_get_info(index)[1] for index in range(torch.cuda.device_count()))
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory()
+    total = psutil.virtual_memory().total
+    with suppress(OSError, ValueError):  # a container's limit
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return int(total)
+
+
+def give_back_freed(device: torch.device) -> None:
+    """Allocators keep freed blocks for themselves. After this, the next work starts as the first did."""
+    if device.type != "cpu":
+        getattr(torch, device.type).empty_cache()
+    elif _GLIBC is not None:
+        _GLIBC.malloc_trim(0)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA's allocator has an exception of its own: cuBLAS, MPS and the CPU raise a RuntimeError."""
+    signs = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed", "bad_alloc")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
+        sign in str(error).lower() for sign in signs
+    )

@@ -1,0 +1,119 @@
+"""The saved form of a bench: throughput and memory on workloads written input × output × batch."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, ValidationError
+
+from kvlens.errors import InputError, describe_invalid
+from kvlens.runs.base import Record, Run
+
+DEFAULT_CACHES = ("full", "quanto:4", "packed:4")
+MOST_ROWS = 512
+LARGEST_BATCH = 2**20
+_WRITTEN = re.compile(r"([0-9]{1,9})[x×*]([0-9]{1,9})(?:[x×*]([0-9]{1,9}))?")
+
+Bytes = Annotated[int, Field(ge=0, lt=2**63)]
+Positive = Annotated[float, Field(gt=0, lt=1e15)]
+
+
+class BenchWorkload(Record):
+    input: int = Field(ge=1, le=10**9)  # tokens of each prompt
+    output: int = Field(ge=1, le=10**9)  # new tokens for each
+    batch: int = Field(default=1, ge=1, le=10**9)
+
+    @classmethod
+    def parse(cls, typed: str) -> Self:
+        match = _WRITTEN.fullmatch("".join(typed.lower().split()))
+        if match is None:
+            raise InputError(
+                f"Cannot read the workload {typed[:40]!r}. Write input x output x batch, such as 512x32x2."
+            )
+        try:
+            return cls(input=int(match[1]), output=int(match[2]), batch=int(match[3] or 1))
+        except ValidationError as error:
+            raise InputError(f"The workload {match[0]} cannot run ({describe_invalid(error)}).") from error
+
+    @property
+    def context(self) -> int:
+        return self.input + self.output
+
+    def with_batch(self, batch: int) -> Self:
+        return self.model_copy(update={"batch": batch})
+
+    def __str__(self) -> str:
+        return f"{self.input}×{self.output}×{self.batch}"
+
+
+class BenchSettings(Record):
+    model: str
+    caches: list[str] = Field(default=list(DEFAULT_CACHES), min_length=1, max_length=MOST_ROWS)
+    workloads: list[BenchWorkload] = Field(min_length=1, max_length=MOST_ROWS)
+    repeats: int = Field(default=3, ge=1, le=100)
+    chunk: int | None = Field(default=None, ge=1)  # prompt tokens of each sequence in one pass
+    reuse_cache: bool = False  # adds rows with storage that is allocated once
+    bucket_size: list[Annotated[int, Field(ge=1, le=2**20)]] = Field(default=[], max_length=16)  # adds rows
+    max_batch: bool = False  # the workloads' own batches are then not used
+    batch_limit: int = Field(default=4096, ge=1, le=LARGEST_BATCH)  # where that search ends
+    memory: Bytes | None = None  # a budget, the weights included; None stands for what is free
+    device: str = "auto"
+    engine: str = "auto"
+
+
+class Repeat(Record):
+    first_token_s: Positive  # tokenizing and prefill
+    decode_s: float = Field(ge=0, lt=1e15)  # the steps after the first token
+    total_s: Positive  # those two, and turning the new tokens into text
+
+
+class Probe(Record):
+    """One batch that the search for the largest tried."""
+
+    batch: int = Field(ge=1, le=LARGEST_BATCH)
+    max_memory_allocated_bytes: Bytes | None  # None if memory ran out
+    fits: bool
+
+
+class BenchResult(Record):
+    """One cache on one workload. A row that has an error has no figures."""
+
+    cache: str  # the canonical spec
+    reuse_cache: bool = False
+    before: str | None = None  # the spec as it was given, in a row that reuse or a bucket size added
+    workload: BenchWorkload
+    chunk: int = Field(ge=1)
+    error: str | None = None
+
+    throughput_tokens_per_s: Positive | None = None  # batch × output × repeats / their wall time
+    decode_tokens_per_s: Positive | None = None  # of the whole batch; None if there is one new token
+    time_to_first_token_s: Positive | None = None
+    warmup_s: Positive | None = None
+    repeats: list[Repeat] = Field(default=[], max_length=100)
+
+    cache_bytes: Bytes | None = None  # after the last step
+    spare_bytes: Bytes | None = None
+    bits_per_value: Positive | None = None
+    cached_tokens: Bytes | None = None  # of each sequence
+    quantized_tokens: Bytes | None = None
+    memory_allocated_bytes: Bytes | None = None  # after the last step, the weights included
+    max_memory_allocated_bytes: Bytes | None = None  # also None on MPS, which keeps no peak
+    total_memory_bytes: Bytes
+    kernel: str = ""
+    step: str = ""  # the engine that decoded, which can depend on the batch
+    probes: list[Probe] = []
+
+    @property
+    def lane(self) -> tuple[str, bool]:
+        return self.cache, self.reuse_cache
+
+    @property
+    def throughputs(self) -> list[float]:
+        return [self.workload.batch * self.workload.output / repeat.total_s for repeat in self.repeats]
+
+
+class BenchRun(Run):
+    kind: Literal["bench"] = "bench"
+    settings: BenchSettings
+    planned_rows: int = Field(ge=1, le=MOST_ROWS)
+    notes: list[str] = []
+    results: list[BenchResult] = Field(default=[], max_length=MOST_ROWS)  # by workload, then by cache
