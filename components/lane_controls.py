@@ -8,6 +8,7 @@ from typing import Any
 import gradio as gr
 
 from kvlens.caches import BACKENDS, unavailable_reason
+from kvlens.engines.onnx_cache import FORMS, Onnx, missing_extra
 from kvlens.report.labels import lane_colour
 
 from .theme import panel
@@ -19,12 +20,23 @@ _NUMBERS = {"group": "Group", "residual": "Residual", "window": "Window", "sinks
 _MENUS = {"axis_key": "Key axis", "axis_value": "Value axis"}
 
 
+class _OnnxMenu(Onnx):
+    widths = tuple(FORMS)  # onnx and onnx:8 are one entry
+
+
+_KINDS = {**BACKENDS, "onnx": _OnnxMenu}
+
+
 @cache
 def _reasons() -> dict[str, str | None]:
-    return {name: unavailable_reason(name) for name in BACKENDS if name != "full"}
+    return {name: unavailable_reason(name) for name in BACKENDS if name != "full"} | {"onnx": missing_extra()}
 
 
 def offered_backends() -> list[str]:
+    return [name for name in _offered_lanes() if name in BACKENDS]
+
+
+def _offered_lanes() -> list[str]:
     return [name for name, reason in _reasons().items() if reason is None]
 
 
@@ -41,11 +53,11 @@ class LaneControls:
     def __init__(self, position: int, backend: str, bits: int | None = None) -> None:
         """Lays out the backend and the width; `lay_out_options` does the rest, under Advanced."""
         self.position = position
-        self._first = backend if backend in offered_backends() else OFF
+        self._first = backend if backend in _offered_lanes() else OFF
         with gr.Row(elem_classes="lane-row"):
             panel(self._swatch(), elem_classes="lane-swatch")
             self.backend = gr.Dropdown(
-                [OFF, *offered_backends()],
+                [OFF, *_offered_lanes()],
                 value=self._first,
                 label=f"Lane {position} backend",
                 show_label=False,
@@ -95,15 +107,15 @@ class LaneControls:
     def spec(self, values: Values) -> str | None:
         """As the visitor set it, and not yet checked. None when the lane is off."""
         backend, bits = values[self.backend], values[self.bits]
-        if backend not in BACKENDS:
+        if backend not in _KINDS:
             return None
         chosen = {name: str(values[self._parts[name]] or "").strip() for name in (*_NUMBERS, *_MENUS, "more")}
         value_bits = values[self._parts["value_bits"]]
-        if BACKENDS[backend].separate_widths and value_bits not in (None, DEFAULT):
+        if _KINDS[backend].separate_widths and value_bits not in (None, DEFAULT):
             bits = f"k{bits}v{value_bits}"
         options = [
             f"{name}={chosen[name]}"
-            for name in BACKENDS[backend].options()
+            for name in _KINDS[backend].options()
             if chosen.get(name, "") not in ("", DEFAULT)
         ]
         head = f"{backend}:{bits}" if bits else backend
@@ -118,7 +130,7 @@ class LaneControls:
 
     def _options(self, name: str) -> dict[str, dict[str, Any]]:
         """How each of the Advanced controls looks for this backend."""
-        backend = BACKENDS.get(name)
+        backend = _KINDS.get(name)
         options = backend.options() if backend else {}
         summary = f"<b>{escape(name)}</b> {escape(backend.summary)}" if backend else ""
         others = [f"{option}=" for option in options if option not in _NUMBERS | _MENUS]
@@ -126,7 +138,11 @@ class LaneControls:
         shown: dict[str, dict[str, Any]] = {
             "box": {"visible": backend is not None},
             "heading": {"value": f'<p class="lane-summary">{self._swatch()} {summary}</p>'},
-            "more": {"value": "", "placeholder": ", ".join([*others, "blocklist=0+1"])},
+            "more": {
+                "value": "",
+                "visible": name in BACKENDS,
+                "placeholder": ", ".join([*others, "blocklist=0+1"]),
+            },
             "calibrated": {"visible": takes_scales(name)},
             "value_bits": {
                 "choices": [("as keys", DEFAULT), *((_width(bits), str(bits)) for bits in widths)],
@@ -164,7 +180,7 @@ def _width(bits: int) -> str:
 
 def _bits_menu(name: str, wanted: int | None) -> dict[str, Any]:
     """Keeps the width where the backend has it, so that two backends are compared like for like."""
-    widths = BACKENDS[name].widths if name in BACKENDS else ()
+    widths = _KINDS[name].widths if name in _KINDS else ()
     return {
         "choices": [(_width(bits), bits) for bits in sorted(widths, reverse=True)],
         "value": wanted if wanted in widths else next(iter(widths), None),

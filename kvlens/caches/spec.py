@@ -78,6 +78,11 @@ def parse_spec(spec: "str | CacheSpec") -> CacheSpec:
         raise InputError(f"A cache spec is a text such as packed:4, of at most {MAX_SPEC_LENGTH} characters.")
     head, _, tail = spec.partition(",")
     name, colon, width = _squeeze(head).partition(":")
+    if name == "onnx":
+        raise InputError(
+            "onnx is not a cache but an engine: an exported model that ONNX Runtime runs. "
+            "Use it as a lane in Compare or `kvlens compare`, or export with `kvlens export-onnx`."
+        )
     if name not in BACKENDS:
         raise InputError(f"Unknown cache backend {name!r}.{_hint(name, BACKENDS)}")
     kind = BACKENDS[name]

@@ -10,11 +10,13 @@ from kvlens.caches.fused import FusedLayer
 from kvlens.caches.layer import our_layers
 from kvlens.engines import Engine, EngineStore
 from kvlens.engines.devices import available_bytes
+from kvlens.engines.onnx_cache import Onnx, parse_lane
 from kvlens.engines.store import COMPILING
 from kvlens.engines.text import check_prompt, encode_prompt
 from kvlens.errors import InputError
 from kvlens.experiments.divergence import Sampler, log_probabilities
 from kvlens.experiments.lane import LiveLane, top_candidates
+from kvlens.experiments.onnx_lane import OnnxLane
 from kvlens.geometry import Geometry, LayerShape
 from kvlens.kernels.attention import fused_kernel
 from kvlens.runs import CompareRun, CompareSettings, Watch, ignore
@@ -35,7 +37,7 @@ def compare(
     settings: CompareSettings, store: EngineStore, watch: Watch = ignore
 ) -> Generator[CompareRun, None, None]:
     """Yields the run after each token. All bad input is refused before the first."""
-    specs = [REFERENCE, *map(parse_spec, settings.caches)]
+    specs = [REFERENCE, *map(parse_lane, settings.caches)]
     check_prompt(settings.prompt)
     engine = store.get(settings.model, settings.device, settings.engine, watch)
     geometry, length = engine.geometry, settings.max_new_tokens
@@ -47,7 +49,7 @@ def compare(
     _check_fit(engine, specs, len(prompt_ids) + length)
 
     prefill = engine.prefill(prompt_ids, watch)
-    lanes = [LiveLane(engine, spec, _projected_bytes(spec), settings.expected_answer) for spec in specs]
+    lanes = [_lane(engine, spec, settings) for spec in specs]
     reference = lanes[0]
     sampler = Sampler(settings.temperature, settings.seed)
     stop_tokens = set() if settings.ignore_eos else engine.stop_tokens
@@ -125,6 +127,11 @@ def compare(
     finally:
         for lane in lanes:
             lane.release()
+
+
+def _lane(engine: Engine, spec: CacheSpec, settings: CompareSettings) -> LiveLane:
+    arguments = engine, spec, _projected_bytes(spec), settings.expected_answer
+    return OnnxLane(settings.model, *arguments) if isinstance(spec.backend, Onnx) else LiveLane(*arguments)
 
 
 def _projected_bytes(spec: CacheSpec) -> int | None:

@@ -1,5 +1,6 @@
 """Python that uses a lane's cache with plain transformers."""
 
+from kvlens.report.onnx_snippet import onnx_snippet
 from kvlens.runs import CompareRun, Lane
 
 # Whatever comes from the run goes in through repr, so a prompt or an opened file cannot add code.
@@ -38,6 +39,8 @@ else:
 
 def python_snippet(run: CompareRun, lane: Lane) -> str:
     settings = run.settings
+    if lane.runtime:
+        return onnx_snippet(settings, lane, _RAW if settings.raw else _CHAT)
     sampled = settings.temperature > 0
     return _SNIPPET.format(
         imports=", set_seed" if sampled else "",

@@ -71,7 +71,7 @@ def _speed(run: CompareRun, lane: Lane) -> str:
     half = next((other for other in run.lanes if other.cache == "half" and not other.error), None)
     if half and half.decode_tokens_per_s and lane.cache != "half":
         phrase += f" and {times(speed / half.decode_tokens_per_s)} half's"
-    return phrase
+    return f"{phrase} (in another runtime)" if lane.runtime else phrase
 
 
 def _agreement(lane: Lane) -> str:

@@ -46,6 +46,7 @@ class Lane(Record):
     cache: str  # the canonical spec
     nominal_bits: float
     kernel: str = ""
+    runtime: str = ""  # set if the lane ran outside the run's engine, so that more than the cache differs
     layers: list[str] = []  # the spec that each layer really used
     notes: list[str] = []
     error: str | None = None

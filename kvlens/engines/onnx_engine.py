@@ -1,0 +1,82 @@
+"""The engine that runs an export in ONNX Runtime."""
+
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache
+
+from kvlens.caches import CacheSpec
+from kvlens.engines.forward import Prefill
+from kvlens.engines.onnx_cache import Onnx, tensor_names
+from kvlens.geometry import Geometry
+from kvlens.runs import Progress, Watch, ignore
+
+GRAPH = "model.onnx"
+TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids")
+
+
+class OnnxEngine:
+    """As much of `Engine` as a lane uses."""
+
+    device = torch.device("cpu")
+
+    def __init__(
+        self, folder: Path, form: Onnx, geometry: Geometry, tokenizer: Any, watch: Watch = ignore
+    ) -> None:
+        import onnxruntime
+
+        self.form, self.geometry, self.tokenizer = form, geometry, tokenizer
+        self.name = f"ONNX Runtime {onnxruntime.__version__} (CPU, float32)"
+        self._inputs = [*TOKEN_INPUTS, *tensor_names("past_key_values", form, geometry)]
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        # Threads that spin on after a step would take the cores from the lane that is timed next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.log_severity_level = 3  # errors only
+        # Loading takes seconds and reports nothing, so this thread waits where Stop can reach it.
+        with ThreadPoolExecutor(1) as loader:
+            loading = loader.submit(
+                onnxruntime.InferenceSession, folder / GRAPH, options, ["CPUExecutionProvider"]
+            )
+            try:
+                while wait([loading], timeout=0.1).not_done:
+                    watch(Progress("Loading the export into ONNX Runtime"))
+            except BaseException:
+                options.set_load_cancellation_flag(True)
+                raise
+        self.session = loading.result()
+
+    def empty_cache(self, batch: int = 1) -> Cache:
+        layers = [self.form.make_layer(shape) for shape in self.geometry.attention_layers]
+        for layer in layers:
+            layer.hold(self.form.zeros(layer.shape, batch, 0), 0)
+        return Cache(layers=layers)
+
+    def fill_cache(self, spec: CacheSpec, prefill: Prefill, watch: Watch = ignore) -> Cache:
+        """What the graph would hand back after that prefill."""
+        cache = self.empty_cache()
+        for index, layer in enumerate(cache.layers):
+            watch(Progress(f"Storing the prompt in {spec}", index / len(cache.layers)))
+            exact = prefill.cache.layers[layer.shape.index]
+            layer.fill(exact.keys, exact.values)
+        return cache
+
+    def run(self, input_ids: Tensor, attention_mask: Tensor, position_ids: Tensor, cache: Cache) -> Tensor:
+        """One run of the graph, which extends `cache`. Returns the logits [batch, tokens, vocabulary]."""
+        past = [tensor for layer in cache.layers for tensor in layer.visible_past()]
+        arrays = (tensor.numpy() for tensor in (input_ids, attention_mask, position_ids, *past))
+        outputs = self.session.run(None, dict(zip(self._inputs, arrays, strict=True)))
+        tensors = map(torch.from_numpy, outputs)
+        logits = next(tensors)
+        for layer in cache.layers:
+            layer.hold([next(tensors) for _ in self.form.parts], attention_mask.shape[1])
+        return logits
+
+    def step(self, tokens: Tensor, cache: Cache) -> Tensor:
+        """tokens [batch] -> the next logits [batch, vocabulary]."""
+        seen = cache.layers[0].get_seq_length()
+        mask = torch.ones(len(tokens), seen + 1, dtype=torch.long)
+        return self.run(tokens[:, None], mask, torch.full((len(tokens), 1), seen), cache)[:, -1]
