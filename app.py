@@ -1,5 +1,10 @@
 """What a Hugging Face Space runs, and `python app.py` in a checkout."""
 
+import os
+
+if os.environ.get("SPACES_ZERO_GPU"):
+    import spaces  # noqa: F401  (ZeroGPU must patch torch before anything uses it)
+
 from components.launch import launch
 
 if __name__ == "__main__":

@@ -10,7 +10,8 @@ from starlette.requests import Request
 from starlette.responses import FileResponse
 from starlette.routing import Route
 
-from kvlens.report.figures import Figure
+from kvlens.report import markup
+from kvlens.report.document import Figure
 
 from .streaming import live_panel
 from .theme import static_text
@@ -22,6 +23,7 @@ async def _plotly_js(request: Request) -> FileResponse:
 
 
 PLOTLY_ROUTE = Route("/kvlens/plotly.min.js", _plotly_js)
+PLOTLY_SCRIPT = f'<script src="{PLOTLY_ROUTE.path.lstrip("/")}"></script>'
 
 
 def chart_row(headings: Sequence[tuple[str, str]], value: str, name: str = "charts") -> gr.HTML:
@@ -34,9 +36,9 @@ def chart_row(headings: Sequence[tuple[str, str]], value: str, name: str = "char
     return live_panel(
         name,
         value,
-        static_text("charts.js"),
+        markup.static_text("report.js") + static_text("charts.js"),
         html_template=f"<div class='charts'>{cards}</div>",
-        head=f'<script src="{PLOTLY_ROUTE.path.lstrip("/")}"></script>',
+        head=PLOTLY_SCRIPT,
     )
 
 

@@ -1,5 +1,6 @@
 """The part of the Compare tab that shows a run."""
 
+from collections.abc import Callable
 from typing import Any
 
 import gradio as gr
@@ -7,43 +8,33 @@ import gradio as gr
 from kvlens.report import figures
 from kvlens.runs import CompareRun
 
-from . import charts, downloads
+from . import charts
 from . import compare_views as views
 from .streaming import Frame, live_panel
-from .theme import panel, static_text
-
-_CHARTS = (
-    ("Memory above the weights", "━ cache held   ▲ peak allocated   ╌ a 16-bit cache"),
-    ("Throughput", f"each lane's own steps, over its last {figures.SPEED_WINDOW}"),
-    ("Divergence from the reference", "given the same text   ● picks another token"),
-)
+from .theme import static_text
 
 
-class CompareResults:
-    def __init__(self, run: CompareRun, origin: str) -> None:
-        self.panels: dict[str, Any] = {}
-        first = whole_frame(run, origin)
+def lay_out_results(run: CompareRun, origin: str, lay_out_files: Callable[[], None]) -> dict[str, Any]:
+    """Returns the panels by name."""
+    panels: dict[str, Any] = {}
+    first = whole_frame(run, origin)
 
-        def place(name: str, script: str = "") -> None:
-            self.panels[name] = live_panel(name, first[name], script and static_text(script))
+    def place(name: str, script: str = "") -> None:
+        panels[name] = live_panel(name, first[name], script and static_text(script))
 
-        place("caption")
-        with gr.Tabs(elem_classes="views"):
-            with gr.Tab("Side by side"):
-                place("columns")
-            with gr.Tab("Token by token", render_children=True), gr.Row(elem_classes="inspector"):
-                place("detail")
-                place("shaded", "tokens.js")
-        place("verdicts")
-        self.panels["charts"] = charts.chart_row(_CHARTS, first["charts"])
-        with gr.Row():
-            self.save_json = gr.Button("Download JSON", size="md", min_width=130)
-            self.save_csv = gr.Button("Download CSV", size="md", min_width=130)
-            self.open = gr.UploadButton("Open a saved run", size="md", min_width=130)
-        self.file_notice = panel(elem_id="file-notice")
-        place("stats")
-        place("snippets", "copy.js")
-        self.saver = downloads.saver()
+    place("caption")
+    with gr.Tabs(elem_classes="views"):
+        with gr.Tab("Side by side"):
+            place("columns")
+        with gr.Tab("Token by token", render_children=True), gr.Row(elem_classes="inspector"):
+            place("detail")
+            place("shaded", "tokens.js")
+    place("verdicts")
+    panels["charts"] = charts.chart_row(figures.HEADINGS, first["charts"])
+    lay_out_files()
+    place("stats")
+    place("snippets", "copy.js")
+    return panels
 
 
 def text_frame(run: CompareRun, origin: str = "") -> Frame:
@@ -51,13 +42,14 @@ def text_frame(run: CompareRun, origin: str = "") -> Frame:
     return {"caption": views.caption(run, origin), "columns": views.columns(run)}
 
 
-def whole_frame(run: CompareRun, origin: str = "") -> Frame:
-    plots = [figures.memory_figure(run), figures.throughput_figure(run), figures.divergence_figure(run)]
+def chart_frame(run: CompareRun, origin: str = "") -> Frame:
     return text_frame(run, origin) | {
         "verdicts": views.verdict_row(run),
-        "charts": charts.payload(plots),
+        "charts": charts.payload(figures.all_figures(run)),
         "shaded": views.shaded(run),
-        "detail": views.token_hint(),
         "stats": views.stats(run),
-        "snippets": views.snippets(run),
     }
+
+
+def whole_frame(run: CompareRun, origin: str = "") -> Frame:
+    return chart_frame(run, origin) | {"detail": views.token_hint(), "snippets": views.snippets(run)}

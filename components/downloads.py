@@ -5,6 +5,9 @@ import time
 
 import gradio as gr
 
+from kvlens.report.export import FORMATS
+from kvlens.runs import Run
+
 from .theme import panel, static_text
 
 
@@ -16,3 +19,10 @@ def saver() -> gr.HTML:
 def file(name: str, text: str) -> str:
     # The time makes a second download of the same file a change that the browser sees.
     return json.dumps({"name": name, "text": text, "time": time.time()}).replace("<", "\\u003c")
+
+
+def run_file(run: Run, suffix: str) -> str:
+    mark = "\ufeff" * (suffix == ".csv")  # without it, Excel reads UTF-8 as its local code page
+    return file(
+        f"kvlens-{run.kind}-{run.created:%Y%m%d-%H%M%S}{suffix}", mark + FORMATS[suffix](run.stopped())
+    )

@@ -1,24 +1,33 @@
 """Builds the page and serves it."""
 
-import ipaddress
 import os
+import secrets
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import gradio as gr
+import torch
+from gradio.utils import get_upload_folder
 
+from kvlens import presets
+from kvlens.engines import EngineStore, hub
+from kvlens.engines.devices import available_bytes, choose_device
 from kvlens.engines.memory import prepare_profiler
 
-from . import charts, compare, decide, theme
+from . import api, charts, compare, decide, learn, limits, theme, zerogpu
+from .host import addresses_to_join, is_local, on_space
 from .services import Services
 
-MAX_UPLOAD = "16mb"
 QUEUE_POLL_SECONDS = 0.05
-UPLOAD_SECONDS = 3600  # an upload is read at once; nothing needs it afterwards
+UPLOAD_SECONDS = 3600
+MOST_PAGES = 200  # whose runs are remembered; Gradio would keep 10,000
+HANDLERS_AT_ONCE = 8  # they only start work, or draw
 _MASTHEAD = """
 <header class="masthead">
   <h1>KV Lens</h1>
   <p>A language model keeps a <b>key</b> and a <b>value</b> for every token it has read, so that it need
   not compute them again; this <b>KV cache</b> grows with the text, and storing it in fewer bits saves
-  memory at a price that you can watch here.</p>
+  memory at a price that you can watch here. New to this? Start under <b>Learn</b>.</p>
 </header>
 """
 
@@ -31,48 +40,86 @@ def build(services: Services) -> gr.Blocks:
         delete_cache=(UPLOAD_SECONDS, UPLOAD_SECONDS),
     ) as page:
         theme.panel(_MASTHEAD)
-        with gr.Tabs(elem_id="pages"):
-            with gr.Tab("Compare"):
+        with gr.Tabs(elem_id="pages") as pages:
+            with gr.Tab("Compare", id="compare"):
                 compare.CompareTab(services)
-            with gr.Tab("Decide"):
+            with gr.Tab("Learn", id="learn"):
+                learn.lay_out(services)
+            with gr.Tab("Decide", id="decide"):
                 decide.lay_out(services)
+        services.links.listen()
+        api.lay_out(services)
+        page.load(_first_tab, None, pages, **theme.QUIET)
+        page.unload(services.leave)
+    page.queue(default_concurrency_limit=HANDLERS_AT_ONCE)
     # Gradio polls its queue every millisecond, and each poll takes a core and the GIL from the decoding.
     page._queue.sleep_when_free = page._queue.progress_update_sleep_when_free = QUEUE_POLL_SECONDS
     return page
 
 
+def _first_tab(request: gr.Request) -> object:
+    return gr.update(selected="learn") if "lesson" in request.query_params else gr.skip()
+
+
 def launch(
-    host: str | None = None, port: int | None = None, device: str = "auto", engine: str = "auto"
+    host: str | None = None,
+    port: int | None = None,
+    device: str = "auto",
+    engine: str = "auto",
+    *,
+    public: bool = False,
+    password: str | None = None,
+    models: Sequence[str] = (),
+    memory_budget: int | None = None,
 ) -> None:
     """Serves until interrupted. Without a host or a port, Gradio's own environment variables decide."""
-    host = host or os.environ.get("GRADIO_SERVER_NAME") or ("0.0.0.0" if _on_space() else "127.0.0.1")
-    prepare_profiler()
-    services = Services(local=is_local(host), device=device, engine=engine)
+    host = host or os.environ.get("GRADIO_SERVER_NAME") or ("0.0.0.0" if on_space() else "127.0.0.1")
+    password = password or os.environ.get("KVLENS_PASSWORD")
+    local = is_local(host) and not public
+    if zerogpu.is_active():
+        zerogpu.gpu_function()
+        torch.set_num_threads(1)  # OpenMP's threads would not survive the fork
+    else:
+        prepare_profiler()
+        if memory_budget is None and not local:
+            memory_budget = available_bytes(choose_device(device)) // 2
+    services = Services(local, device, engine, store=EngineStore(memory_budget), models=_menu(models))
     page = build(services)
     page.launch(
         server_name=host,
         server_port=port,
         share=False,  # GRADIO_SHARE would open to the world a page that was built for its owner
+        auth=_asking_for(password) if password else None,
+        auth_message="Type any name, and the password that your host gave you.",
         theme=theme.THEME,
-        css=theme.static_text("app.css") + theme.static_text("plan.css"),
+        css=theme.stylesheet(),
         app_kwargs={"routes": [charts.PLOTLY_ROUTE, services.feeds.route]},
-        max_file_size=MAX_UPLOAD,
+        max_file_size=limits.MAX_UPLOAD if local else limits.PUBLIC_UPLOAD,
+        blocked_paths=[get_upload_folder()],  # an upload is for the server to read, and never served again
+        state_session_capacity=MOST_PAGES,
         run_history=False,
         enable_monitoring=False,
-        footer_links=[],
+        footer_links=["api"],
         ssr_mode=False,
+        prevent_thread_lock=True,
     )
+    if not local:
+        print("* Public mode: visitors get the listed models only, within limits.", flush=True)
+        for address in [] if on_space() else addresses_to_join(host, page.server_port):
+            print(f"* Others on this network join at {address}", flush=True)
+    with suppress(KeyboardInterrupt):
+        page.block_thread()
 
 
-def is_local(host: str) -> bool:
-    """Whether only this machine's own user can reach the page."""
-    if _on_space():
-        return False
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
+def _menu(models: Sequence[str]) -> list[presets.ModelPreset]:
+    known = {preset.id: preset for preset in presets.models()}
+    return [known.get(model) or _look_up(model) for model in dict.fromkeys(models)] or [*known.values()]
 
 
-def _on_space() -> bool:
-    return bool(os.environ.get("SPACE_ID"))
+def _look_up(model: str) -> presets.ModelPreset:
+    name = model.replace("\\", "/").rstrip("/").rpartition("/")[2]
+    return presets.ModelPreset(id=model, name=name, parameters=hub.parameter_count(hub.load_config(model)))
+
+
+def _asking_for(password: str) -> Callable[[str, str], bool]:
+    return lambda name, typed: secrets.compare_digest(typed.encode(errors="replace"), password.encode())

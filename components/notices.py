@@ -2,7 +2,25 @@
 
 from html import escape
 
+from kvlens.runner import JobState
 from kvlens.runs import Progress
+
+MAX_MESSAGE = 600
+
+
+def for_job(state: JobState, latest: Progress | None) -> str:
+    if state.error:
+        return error(state.error)
+    if latest:
+        return progress(latest)
+    if state.replayed and state.run:
+        return note("Replayed: the same run was asked for just before, and is computed only once.")
+    return note("Stopped before anything was measured.") if state.cancelled and state.run is None else ""
+
+
+def origin(state: JobState) -> str:
+    """The label of a run that was not measured for this visitor."""
+    return "Replayed" if state.replayed else ""
 
 
 def progress(event: Progress) -> str:
@@ -19,4 +37,6 @@ def note(text: str) -> str:
 
 
 def error(text: str) -> str:
+    # It can quote an upload: at any length, and with half a surrogate pair, which cannot be sent.
+    text = text[:MAX_MESSAGE].encode(errors="replace").decode()
     return f'<div class="notice error" role="alert">{escape(text)}</div>'

@@ -7,8 +7,6 @@ from typing import Any
 
 import gradio as gr
 
-from kvlens import presets
-from kvlens.caches import BACKENDS
 from kvlens.errors import InputError
 from kvlens.experiments.plan import plan
 from kvlens.experiments.plan_configs import shipped_geometries
@@ -18,17 +16,16 @@ from kvlens.runs import Progress, Run, Watch
 from kvlens.runs.plan import DEFAULT_CACHES, DEFAULT_MODEL, ITEMSIZES, WEIGHT_BITS, PlanSettings
 from kvlens.textfiles import read_json_object
 
-from . import charts, notices
+from . import charts, links, notices
 from . import plan_views as views
-from .compare_form import QUIET
 from .lane_controls import Values
+from .menus import cache_menu
 from .services import Services
-from .theme import panel
+from .theme import QUIET, panel
 
 Updates = dict[Any, Any]  # by component
 UPLOADED = "uploaded config"  # with its space, it can be no Hub id
 MAX_CACHES = len(LANE_COLOURS) + 1
-MAX_MESSAGE = 600
 PATIENCE_SECONDS = 0.5
 # A plan that waits for the runner must not hold up those that need no waiting.
 _SHARED: dict[str, Any] = QUIET | {"concurrency_id": "plan", "concurrency_limit": 8}
@@ -47,7 +44,7 @@ class PlanView:
         self._services = services
         self._shipped = [geometry.name for geometry in shipped_geometries()]
         self._menu = {name: name for name in self._shipped} | {
-            model.name: model.id for model in presets.models()
+            model.name: model.id for model in services.models
         }
         self._known = {DEFAULT_MODEL: find_model(DEFAULT_MODEL)}  # the menu's models, shared by all visitors
         self._visit = gr.State(Visit())
@@ -61,6 +58,7 @@ class PlanView:
         changes = [control.change for control in (self._model, self._caches, *self._fields.values())]
         gr.on(changes, self._update, inputs, outputs, trigger_mode="always_last", **_SHARED)
         self._upload.upload(self._open, inputs | {self._upload}, [self._model, *outputs], **_SHARED)
+        services.links.offer("plan", links.by_label(inputs), self._link, self._link_line, self._notice)
 
     def _lay_out_controls(self) -> None:
         self._model = gr.Dropdown(
@@ -71,18 +69,7 @@ class PlanView:
             allow_custom_value=self._services.local,
         )
         self._upload = gr.UploadButton("Open a config.json", size="sm")
-        self._caches = gr.Dropdown(
-            [
-                f"{name}:{bits}" if len(backend.widths) > 1 else name
-                for name, backend in BACKENDS.items()
-                for bits in sorted(backend.widths, reverse=True)
-            ],
-            value=list(DEFAULT_CACHES),
-            label="Caches to plan",
-            info="Or type a spec, such as packed:k4v2.",
-            multiselect=True,
-            allow_custom_value=True,
-        )
+        self._caches = cache_menu("Caches to plan", list(DEFAULT_CACHES))
         narrow: dict[str, Any] = {"min_width": 60}
         with gr.Row():
             tokens = gr.Number(16384, label="Context, tokens", precision=0, **narrow)
@@ -115,6 +102,8 @@ class PlanView:
             charts.chart_row(views.CHARTS, views.figures(first), name="plan-charts"),
             panel(views.working(first), elem_id="plan-working"),
         ]
+        self._link = gr.Button("Link to these settings", size="md")
+        self._link_line = self._services.links.line()
 
     def _settings(self, values: Values) -> PlanSettings:
         """Checks what the page sent: nothing that only the browser enforces can be relied on."""
@@ -191,8 +180,7 @@ class PlanView:
         return found[0]
 
     def _refusal(self, error: InputError) -> Updates:
-        # A message can quote an upload: at any length, and with half a surrogate pair, which cannot be sent.
-        return {self._notice: notices.error(str(error)[:MAX_MESSAGE].encode(errors="replace").decode())}
+        return {self._notice: notices.error(str(error))}
 
 
 def _upload_label(model: ModelFacts) -> str:

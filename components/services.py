@@ -1,39 +1,96 @@
 """What all tabs and visitors share, and what a visitor may ask of it."""
 
+import threading
 from dataclasses import dataclass, field
+from typing import Any
+
+import gradio as gr
+from gradio.context import LocalContext
 
 from kvlens import presets
 from kvlens.caches import parse_spec
+from kvlens.caches.scales import is_scales_id
 from kvlens.engines import EngineStore
+from kvlens.engines.onnx_cache import Onnx, parse_lane
 from kvlens.errors import InputError
-from kvlens.runner import Runner
+from kvlens.runner import Job, Runner, Task
 
+from . import limits, zerogpu
+from .links import Links
 from .streaming import Feeds
 
 
-@dataclass(frozen=True)
+@dataclass
 class Services:
     local: bool  # only then may a visitor name this machine's files, or download whatever they like
     device: str = "auto"
     engine: str = "auto"
-    runner: Runner = field(default_factory=Runner)
     feeds: Feeds = field(default_factory=Feeds)
     store: EngineStore = field(default_factory=EngineStore)
+    models: list[presets.ModelPreset] = field(default_factory=presets.models)  # the menu
+    links: Links = field(default_factory=Links)
+    page: Any = None  # Compare's form, once it is laid out: other tabs follow its model and prompt
+
+    def __post_init__(self) -> None:
+        # Alone at their own machine, a user who runs again wants it measured again.
+        self.runner = Runner() if self.local else Runner(limits.PUBLIC_QUEUE, limits.REPLAY_SECONDS)
+        self._jobs: list[tuple[str | None, Job]] = []  # with the page that started each
+        self._lock = threading.Lock()
+
+    def submit(self, task: Task) -> Job:
+        request = LocalContext.request.get(None)
+        session = request and request.session_hash
+        experiment = (
+            zerogpu.on_gpu(task)
+            if zerogpu.is_active()
+            else lambda watch: task.experiment(task.settings, self.store, watch)
+        )
+        with self._lock:
+            self._jobs = [(page, job) for page, job in self._jobs if not job.state.finished]
+            own = sum(page == session for page, _ in self._jobs) if session else 0
+            self.check_limit("runs at once from one page", own + 1, limits.PUBLIC_JOBS_A_PAGE)
+            job = self.runner.submit(experiment, task.identity, task.long, task.experiment)
+            self._jobs.append((session, job))
+        return job
+
+    def leave(self, request: gr.Request) -> None:
+        """A page has closed, perhaps before it came for its feed."""
+        for page, job in self._jobs:
+            if page == request.session_hash:
+                job.cancel()
+
+    def check_limit(self, what: str, amount: float, most: float) -> None:
+        """Refuses, in public mode only, more than `most` of `what`: "new tokens", say."""
+        if not self.local and amount > most:
+            raise InputError(
+                f"This server allows at most {most:,} {what}, and that would be {amount:,}. "
+                "Ask for less, or run KV Lens locally."
+            )
 
     def allowed_model(self, typed: str | None) -> str:
-        model = (typed or "").strip()
+        model = str(typed or "").strip()
         if not model:
             raise InputError("No model is chosen. Choose one from the menu.")
-        if not self.local and model not in {preset.id for preset in presets.models()}:
+        if not self.local and model not in {preset.id for preset in self.models}:
             raise InputError("This server runs only the models in its menu. Run KV Lens locally for others.")
         return model
 
+    def allowed_lane(self, typed: str) -> str:
+        """A cache spec, or an ONNX export."""
+        if not isinstance((lane := parse_lane(str(typed))).backend, Onnx):
+            return self.allowed_spec(typed)
+        if not self.local:
+            raise InputError("An ONNX lane is a second copy of the model, so it runs only locally.")
+        return str(lane)
+
     def allowed_spec(self, typed: str) -> str:
         """The canonical form of a spec that a visitor wrote."""
-        spec = parse_spec(typed)
-        if spec.files and not self.local:
+        self.check_limit("characters in a cache spec", len(str(typed)), limits.PUBLIC_SPEC_CHARACTERS)
+        spec = parse_spec(str(typed))
+        if not self.local and not all(map(is_scales_id, spec.files)):
             raise InputError(
                 "This server does not read files that a cache spec names. "
                 "Use Calibrate FP8 scales, or run KV Lens locally."
             )
+        self.check_limit("tokens in a bucket", getattr(spec.backend, "bucket", 0), limits.PUBLIC_BUCKET)
         return str(spec)

@@ -6,9 +6,12 @@ the browser go over the whole page's state, which slows the decoding that shares
 
 import asyncio
 import json
+import math
 import secrets
+import threading
+import time
 from collections.abc import AsyncGenerator, Callable
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -22,37 +25,57 @@ from kvlens.runner import Job, JobState
 from .theme import panel, static_text
 
 Frame = dict[str, str]  # the values of live panels, by name
-FRAME_SECONDS = 1 / 8
-HEARTBEAT_FRAMES = 40  # a proxy closes a connection that stays silent
+FRAME_SECONDS = 0.2
+LATE_FRAME_SECONDS = 0.75  # a job that yields seldom still shows its progress
+POLL_SECONDS = 0.1
+HEARTBEAT_SECONDS = 5  # a proxy closes a connection that stays silent
 
 
-@dataclass(eq=False)
 class Feed:
-    job: Job
-    draw: Callable[[JobState], Frame]
-    key: str = field(default_factory=secrets.token_urlsafe)  # known only to the page that started the job
+    """A job's frames. While it runs they are drawn on the compute thread, between two steps: on any other
+    thread the drawing would hold the interpreter while a lane is being timed."""
+
+    def __init__(self, job: Job, draw: Callable[[JobState], Frame]) -> None:
+        self.job, self._draw = job, draw
+        self.key = secrets.token_urlsafe()  # known only to the page that started the job
+        self._lock = threading.Lock()
+        self._drawn: JobState | None = None
+        self._drawn_at = -math.inf
+        self._shown: Frame = {}
+        self._unsent: Frame = {}
+
+    def _refresh(self, after_seconds: float) -> None:
+        with self._lock:
+            state = self.job.state
+            is_due = state.finished or time.monotonic() >= self._drawn_at + after_seconds
+            if state is self._drawn or not is_due:
+                return
+            changes = {
+                name: value for name, value in self._draw(state).items() if self._shown.get(name) != value
+            }
+            self._drawn, self._drawn_at = state, time.monotonic() if state.run else -math.inf
+            self._shown |= changes
+            self._unsent |= changes
 
     async def events(self) -> AsyncGenerator[str, None]:
         """What has changed, a few times a second, up to the job's last state. Leaving stops the job."""
-        seen, silent = None, 0
-        sent: Frame = {}
+        self.job.between_steps = partial(self._refresh, FRAME_SECONDS)
+        sent_at = time.monotonic()
         try:
             while True:
-                state, changes = self.job.state, {}
-                if state is not seen:
-                    changes = {
-                        name: value for name, value in self.draw(state).items() if sent.get(name) != value
-                    }
-                    seen, sent = state, sent | changes
-                silent += 1
-                if changes or state.finished or silent >= HEARTBEAT_FRAMES:
-                    silent = 0
-                    yield f"data: {json.dumps({'panels': changes, 'finished': state.finished})}\n\n"
-                if state.finished:
+                self._refresh(LATE_FRAME_SECONDS)
+                with self._lock:
+                    changes, self._unsent = self._unsent, {}
+                    finished = self._drawn is not None and self._drawn.finished
+                if changes or finished or time.monotonic() >= sent_at + HEARTBEAT_SECONDS:
+                    sent_at = time.monotonic()
+                    yield f"data: {json.dumps({'panels': changes, 'finished': finished})}\n\n"
+                if finished:
                     return
-                await asyncio.sleep(FRAME_SECONDS)
+                await asyncio.sleep(POLL_SECONDS)
         finally:
             self.job.cancel()
+            self.job.between_steps, self._shown = None, {}
 
 
 class Feeds:
@@ -75,9 +98,14 @@ class Feeds:
         return StreamingResponse(feed.events(), media_type="text/event-stream", headers=headers)
 
 
-def receiver() -> gr.HTML:
+def receiver(notice: str = "notice") -> gr.HTML:
     """Follows the feed that it is updated with, and raises its `stop` event at the end."""
-    return panel("", static_text("feed.js"), html_template="", elem_classes="unseen")
+    return panel(
+        "",
+        f"const noticeName = '{notice}';\n" + static_text("feed.js"),
+        html_template="",
+        elem_classes="unseen",
+    )
 
 
 def live_panel(name: str, value: str = "", script: str = "", **options: Any) -> gr.HTML:

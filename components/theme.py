@@ -6,6 +6,11 @@ from typing import Any
 import gradio as gr
 from gradio.themes.utils.fonts import LocalFont
 
+from kvlens.report import markup
+
+QUIET: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private"}  # for every event
+_STATIC = Path(__file__).parent / "static"
+
 # The controls have no colour of their own: on this page, a colour always means a lane.
 # The fonts are regular and bold only, since Gradio's semibold files lack the Latin letters.
 THEME = gr.themes.Base(
@@ -50,7 +55,12 @@ THEME = gr.themes.Base(
 
 
 def static_text(name: str) -> str:
-    return (Path(__file__).parent / "static" / name).read_text(encoding="utf-8")
+    return (_STATIC / name).read_text(encoding="utf-8")
+
+
+def stylesheet() -> str:
+    own = (static_text(path.name) for path in sorted(_STATIC.glob("*.css")))
+    return "\n".join([*own, markup.static_text("report.css")])
 
 
 def panel(value: str = "", script: str | None = None, **options: Any) -> gr.HTML:

@@ -1,15 +1,27 @@
-"""The one compute thread. Only it advances experiments, so that timings and peaks are clean."""
+"""The one compute thread. Only it advances experiments, so that timings and peaks are clean.
+
+Experiments take turns, first come first served. One that outlasts its turn goes to the back of the queue
+at its next yield, so a long one starves nobody and is not starved either.
+"""
 
 import logging
-import queue
+import math
 import threading
-from collections.abc import Callable, Generator
-from dataclasses import dataclass, replace
+import time
+from collections.abc import Generator, Hashable
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from kvlens.errors import InputError, first_line
-from kvlens.runs import Progress, Run, Watch
+from kvlens.jobs import Experiment, Job, JobState, Task
+from kvlens.runs import Progress, Run
 
-Experiment = Callable[[Watch], Generator[Run, None, None]]
+__all__ = ["Experiment", "Job", "JobState", "Runner", "Task"]
+
+TURN_SECONDS, LONG_TURN_SECONDS = 30.0, 3.0
+MOST_PAUSED = 3  # each keeps its caches while it waits
+MOST_REPLAYS = 16
+FIRST_GUESS_SECONDS = 15.0  # of a kind of run that has not been timed yet
 _log = logging.getLogger(__name__)
 
 
@@ -17,78 +29,184 @@ class Cancelled(BaseException):
     """Raised through an experiment by its watch. Not an Exception, so no handler takes it for a fault."""
 
 
-@dataclass(frozen=True)
-class JobState:
-    progress: Progress | None = None  # None while results are streaming
-    run: Run | None = None  # the latest snapshot
-    error: str | None = None
-    finished: bool = False
+@dataclass(eq=False)
+class _Work:
+    experiment: Experiment
+    identity: Hashable | None
+    kind: Hashable
+    long: bool
+    viewers: list[Job] = field(default_factory=list)
+    state: JobState = field(default_factory=JobState)
+    snapshots: Generator[Run, None, None] | None = None  # once it has started
+    seconds: float = 0.0  # in its finished turns
 
+    @property
+    def turn(self) -> float:
+        return LONG_TURN_SECONDS if self.long or self.seconds else TURN_SECONDS
 
-class Job:
-    """An experiment that is queued or running. Viewers read its latest state, and so never fall behind."""
-
-    def __init__(self, experiment: Experiment) -> None:
-        self._experiment = experiment
-        self._changed = threading.Condition()
-        self.state = JobState(Progress("Waiting for the run before this one"))
-
-    def wait(self, seen: JobState | None, timeout: float) -> JobState:
-        """The state once it differs from `seen`, or after `timeout` seconds."""
-        with self._changed:
-            self._changed.wait_for(lambda: self.state is not seen, timeout)
-            return self.state
-
-    def cancel(self) -> None:
-        """Ends the job at once for its viewers, with what was measured. The work stops at its next report."""
-        self._finish()
-
-    def _finish(self, error: str | None = None) -> None:
-        with self._changed:
-            if not self.state.finished:
-                run = self.state.run
-                self.state = JobState(None, run and run.stopped(), error, finished=True)
-                self._changed.notify_all()
-
-    def _report(self, event: Progress | Run) -> None:
-        with self._changed:
-            if self.state.finished:
-                raise Cancelled
-            self.state = (
-                replace(self.state, progress=event) if isinstance(event, Progress) else JobState(run=event)
-            )
-            self._changed.notify_all()
-
-    def _execute(self) -> None:
-        message = None
-        try:
-            self._report(Progress("Starting"))
-            snapshots = self._experiment(self._report)
-            try:
-                for snapshot in snapshots:
-                    self._report(snapshot)
-            finally:
-                snapshots.close()
-        except Cancelled:
-            pass
-        except InputError as error:
-            message = str(error)
-        except Exception as error:  # the thread must outlive any one job
-            _log.exception("A run failed")
-            message = f"The run failed: {first_line(error)}"
-        self._finish(message)
+    def show(self, state: JobState) -> None:
+        self.state = state
+        for job in self.viewers:
+            job.publish(replace(state, replayed=job.state.replayed))
 
 
 class Runner:
-    def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
+    def __init__(self, most_queued: float = math.inf, replay_seconds: float = 0.0) -> None:
+        """A finished run answers identical requests for `replay_seconds`."""
+        self._most_queued, self._replay_seconds = most_queued, replay_seconds
+        self._lock = threading.Condition()
+        self._queue: list[_Work] = []  # the first has the turn
+        self._turn_began = 0.0
+        self._abandoned: list[_Work] = []  # paused and without viewers; closed on the compute thread
+        self._replays: dict[Hashable, tuple[float, Run]] = {}
+        self._usual_seconds: dict[Hashable, float] = {}
         threading.Thread(target=self._serve, name="kvlens-runner", daemon=True).start()
 
-    def submit(self, experiment: Experiment) -> Job:
-        job = Job(experiment)
-        self._jobs.put(job)
-        return job
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._queue)
+
+    def submit(
+        self,
+        experiment: Experiment,
+        identity: Hashable | None = None,
+        long: bool = False,
+        kind: Hashable = None,
+    ) -> Job:
+        """Requests with one `identity` are computed once. Those of one `kind` take about as long."""
+        with self._lock:
+            made, run = self._replays.get(identity, (-math.inf, None))
+            if time.monotonic() - made < self._replay_seconds:
+                return Job(JobState(run=run, finished=True, replayed=True), lambda job: None)
+            alike = (work for work in self._queue if work.identity == identity and work.viewers)
+            work = None if identity is None else next(alike, None)
+            if work is None:
+                if len(self._queue) >= self._most_queued:
+                    raise InputError(
+                        f"The server is busy: its queue of {self._most_queued} runs is full. "
+                        "Try again in a minute. Each lesson has a recorded run meanwhile."
+                    )
+                work = _Work(experiment, identity, kind, long, state=JobState(Progress("Starting")))
+                self._queue.append(work)
+            job = Job(replace(work.state, replayed=bool(work.viewers)), partial(self._leave, work))
+            work.viewers.append(job)
+            self._announce_places()
+            self._lock.notify()
+            return job
+
+    def _leave(self, work: _Work, job: Job) -> None:
+        with self._lock:
+            if job not in work.viewers:
+                return
+            work.viewers.remove(job)
+            job.publish(replace(_ended(job.state), cancelled=True))
+            if not work.viewers and work is not self._queue[0]:
+                self._queue.remove(work)
+                self._abandoned.append(work)
+                self._announce_places()
+
+    def _announce_places(self) -> None:
+        wait = 0.0
+        for place, work in enumerate(self._queue):
+            if place:
+                stage = "Paused for others: number" if work.snapshots else "Number"
+                work.show(
+                    replace(work.state, progress=Progress(f"{stage} {place} in the queue, {_about(wait)}"))
+                )
+            spent = time.monotonic() - self._turn_began if place == 0 and self._turn_began else 0.0
+            usual = self._usual_seconds.get(work.kind, FIRST_GUESS_SECONDS)
+            wait += max(1.0, (work.turn if work.seconds else min(work.turn, usual)) - spent)
 
     def _serve(self) -> None:
         while True:
-            self._jobs.get()._execute()
+            self._take_turn()
+
+    def _take_turn(self) -> None:
+        with self._lock:
+            self._lock.wait_for(lambda: self._queue)
+            work, self._turn_began = self._queue[0], time.monotonic()
+            self._announce_places()
+        error = None
+        try:
+            self._report(work, Progress("Going on" if work.snapshots else "Starting"))
+            work.snapshots = work.snapshots or work.experiment(partial(self._report, work))
+            for snapshot in work.snapshots:
+                self._report(work, snapshot)
+                self._between_steps(work)
+                if snapshot.status == "running" and self._gives_way(work):
+                    return
+        except Cancelled:
+            pass
+        except InputError as refusal:
+            error = str(refusal)
+        except Exception as fault:  # the thread must outlive any one job
+            _log.exception("A run failed")
+            error = f"The run failed: {first_line(fault)}"
+        _close(work)
+        self._close_abandoned()
+        self._finish(work, error)
+
+    def _report(self, work: _Work, event: Progress | Run) -> None:
+        with self._lock:
+            if not work.viewers:
+                raise Cancelled
+            work.show(
+                replace(work.state, progress=event) if isinstance(event, Progress) else JobState(run=event)
+            )
+
+    def _between_steps(self, work: _Work) -> None:
+        self._close_abandoned()
+        for job in tuple(work.viewers):
+            if listener := job.between_steps:
+                listener()
+
+    def _close_abandoned(self) -> None:
+        while self._abandoned:
+            _close(self._abandoned.pop())
+
+    def _gives_way(self, work: _Work) -> bool:
+        with self._lock:
+            spent, others = time.monotonic() - self._turn_began, self._queue[1:]
+            if spent < work.turn or not others or not work.viewers:
+                return False
+            if sum(other.snapshots is not None for other in others) >= MOST_PAUSED:
+                # No room for another long one to begin, so those that have not go behind this one.
+                held = [other for other in others if other.long and other.snapshots is None]
+                self._queue = [*(other for other in others if other not in held), work, *held]
+            else:
+                self._queue = [*others, work]
+            work.seconds, self._turn_began = work.seconds + spent, 0.0
+            return True
+
+    def _finish(self, work: _Work, error: str | None) -> None:
+        with self._lock:
+            run, now = work.state.run, time.monotonic()
+            if run and run.status == "done":
+                seconds = work.seconds + now - self._turn_began
+                self._usual_seconds[work.kind] = (self._usual_seconds.get(work.kind, seconds) + seconds) / 2
+                if work.identity is not None and self._replay_seconds:
+                    self._replays.pop(work.identity, None)
+                    self._replays[work.identity] = now, run
+                    self._replays = dict(list(self._replays.items())[-MOST_REPLAYS:])
+            self._queue.remove(work)
+            self._turn_began = 0.0
+            work.show(replace(_ended(work.state), error=error))
+            work.viewers.clear()
+
+
+def _close(work: _Work) -> None:
+    try:
+        if work.snapshots:
+            work.snapshots.close()
+    except (Exception, Cancelled):
+        _log.exception("A run failed while it was closed")
+
+
+def _ended(state: JobState) -> JobState:
+    return JobState(run=state.run and state.run.stopped(), finished=True, replayed=state.replayed)
+
+
+def _about(seconds: float) -> str:
+    if seconds < 55:
+        return f"about {max(5, round(seconds / 5) * 5)} s to wait"
+    return f"about {round(seconds / 60)} min to wait"

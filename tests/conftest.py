@@ -1,8 +1,16 @@
 import sys
+from importlib.util import find_spec
 
 import pytest
 
 from tests import tiny
+
+pytest_plugins = ["tests.browser"] if find_spec("playwright") else []  # `make test-oldest` has none
+
+
+def pytest_collection_modifyitems(items):
+    """Browser tests go last: from the first of them on, Playwright's event loop holds this thread."""
+    items.sort(key=lambda item: item.get_closest_marker("browser") is not None)
 
 
 @pytest.fixture(scope="session")

@@ -10,8 +10,8 @@ import pytest
 
 from components import compare_views as views
 from components import lane_controls, notices
-from components.compare_form import CompareForm
-from components.launch import is_local
+from components.compare import CompareTab
+from components.host import is_local
 from components.services import Services
 from components.streaming import Feed
 from kvlens import presets
@@ -27,7 +27,7 @@ class Page:
 
     def __init__(self, local=True):
         with gr.Blocks(analytics_enabled=False):
-            self.form = CompareForm(Services(local=local))
+            self.form = CompareTab(Services(local=local)).services.page
         self.values = {control: control.value for control in self.form.inputs}
 
     def order(self, changes=()):

@@ -1,9 +1,10 @@
 import threading
+import time
 
 import pytest
 
 from kvlens.errors import InputError
-from kvlens.runner import Runner
+from kvlens.runner import MOST_PAUSED, Runner
 from kvlens.runs import Progress
 from tests.sample_run import sample_run
 
@@ -107,3 +108,132 @@ def test_a_failure_is_one_message_and_the_next_job_runs(runner, error, message):
     state = until(runner.submit(experiment))
     assert (state.error, state.run.status) == (message, "stopped")
     assert until(runner.submit(finishes)).run == DONE
+
+
+class Gate:
+    """An experiment that holds the runner until it is opened, and counts its runs."""
+
+    def __init__(self):
+        self.opened, self.closed, self.runs = threading.Event(), threading.Event(), 0
+
+    def __call__(self, watch):
+        self.runs += 1
+        try:
+            yield RUNNING
+            while not self.opened.wait(0.01):
+                watch(Progress("Held"))
+            yield DONE
+        finally:
+            self.closed.set()
+
+
+def started(job):
+    until(job, lambda state: state.run is not None)
+    return job
+
+
+def test_everyone_sees_their_place_and_moves_up_when_someone_leaves():
+    runner, gate = Runner(), Gate()
+    first = started(runner.submit(gate))
+    second, third = runner.submit(finishes), runner.submit(finishes)
+    assert second.state.progress.stage == "Number 1 in the queue, about 15 s to wait"
+    assert third.state.progress.stage == "Number 2 in the queue, about 30 s to wait"
+    second.cancel()
+    assert third.state.progress.stage.startswith("Number 1 in the queue")
+    assert runner.is_busy
+    first.cancel()
+    assert until(third).run == DONE
+    assert not runner.is_busy
+
+
+def test_the_wait_is_learned_from_runs_of_the_same_kind():
+    runner, gate = Runner(), Gate()
+    until(runner.submit(finishes, kind="quick"))
+    first = started(runner.submit(gate, kind="quick"))
+    assert runner.submit(finishes).state.progress.stage.endswith("about 5 s to wait")
+    first.cancel()
+
+
+def test_identical_requests_are_computed_once_and_labelled():
+    runner, gate = Runner(), Gate()
+    first = started(runner.submit(gate, "lesson"))
+    second, other = runner.submit(gate, "lesson"), runner.submit(finishes, "another lesson")
+    assert second.state.run == RUNNING
+    first.cancel()  # the work goes on for the one who stays
+    gate.opened.set()
+    assert (until(second).run, second.state.replayed, gate.runs) == (DONE, True, 1)
+    assert (first.state.run.status, first.state.replayed) == ("stopped", False)
+    assert not until(other).replayed
+
+
+def test_shared_work_stops_with_its_last_viewer_and_is_never_replayed_unfinished():
+    runner, gate = Runner(replay_seconds=600), Gate()
+    jobs = [started(runner.submit(gate, "lesson")) for _ in range(2)]
+    jobs[0].cancel()
+    assert not gate.closed.wait(0.1)
+    jobs[1].cancel()
+    again = runner.submit(finishes, "lesson")
+    assert gate.closed.wait(PATIENCE)
+    assert (until(again).run, again.state.replayed) == (DONE, False)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "identity", "runs"), [(600, "lesson", 1), (0, "lesson", 2), (600, None, 2)]
+)
+def test_a_finished_run_is_replayed_only_if_shared_and_fresh(seconds, identity, runs):
+    runner, gate = Runner(replay_seconds=seconds), Gate()
+    gate.opened.set()
+    states = [until(runner.submit(gate, identity)) for _ in range(2)]
+    assert [state.run for state in states] == [DONE, DONE]
+    assert (gate.runs, states[1].replayed) == (runs, runs == 1)
+
+
+def test_a_full_queue_refuses_new_work_but_not_another_viewer():
+    runner, gate = Runner(most_queued=1), Gate()
+    jobs = [runner.submit(gate, "lesson"), runner.submit(gate, "lesson")]
+    with pytest.raises(InputError, match="queue of 1 runs is full"):
+        runner.submit(finishes)
+    gate.opened.set()
+    assert [until(job).run for job in jobs] == [DONE, DONE]
+
+
+@pytest.fixture
+def endless(monkeypatch):
+    """Makes long experiments, whose every yield ends a turn. They list themselves while they are open."""
+    monkeypatch.setattr("kvlens.runner.LONG_TURN_SECONDS", 0.0)
+
+    def experiment(watch):
+        experiment.open.append(watch)
+        try:
+            while True:
+                time.sleep(0.001)
+                yield RUNNING.model_copy()
+        finally:
+            experiment.open.remove(watch)
+
+    experiment.open = []
+    return experiment
+
+
+def test_long_work_starves_nobody_and_goes_on_afterwards(endless):
+    runner = Runner()
+    sweep = started(runner.submit(endless, long=True))
+    assert until(runner.submit(finishes)).run == DONE
+    seen = sweep.state.run
+    until(sweep, lambda state: state.run is not seen)
+    assert not sweep.state.finished
+    sweep.cancel()
+
+
+def test_only_a_few_long_runs_hold_memory_at_once_and_a_paused_one_is_freed(endless):
+    runner = Runner()
+    sweeps = [runner.submit(endless, long=True) for _ in range(8)]
+    for _ in range(20):
+        assert until(runner.submit(finishes)).run == DONE
+    assert len(endless.open) == MOST_PAUSED + 1
+    for sweep in sweeps[:-1]:
+        sweep.cancel()
+    started(sweeps[-1])
+    until(runner.submit(finishes))
+    assert len(endless.open) == 1
+    sweeps[-1].cancel()

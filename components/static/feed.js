@@ -23,7 +23,7 @@ watch("value", () => {
     if (finished) end();
   };
   source.onerror = () => {
-    show({ notice: LOST });
+    show({ [noticeName]: LOST });
     end();
   };
 });

@@ -1,6 +1,7 @@
 """Calibration files for FP8: the largest keys and values seen in each layer and head."""
 
 import hashlib
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,8 +10,10 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kvlens.errors import InputError, describe_invalid
+from kvlens.folders import cache_folder
 from kvlens.textfiles import read_json_object, write_atomically
 
+ID_PREFIX = "id-"
 Magnitudes = list[Annotated[float, Field(ge=0, le=1e38)]]  # one for each KV head
 
 
@@ -34,8 +37,25 @@ class Calibration(BaseModel):
         write_atomically(path, self.model_dump_json(indent=1) + "\n")
 
 
-def load_calibration(path: str | Path) -> Calibration:
-    name = Path(path).name
+def is_scales_id(reference: str) -> bool:
+    """The app keeps its scales in the cache folder, and names them so, never by a path."""
+    return re.fullmatch(f"{ID_PREFIX}[0-9a-f]{{16}}", reference) is not None
+
+
+def scales_path(reference: str | Path) -> Path:
+    if isinstance(reference, str) and is_scales_id(reference):
+        return cache_folder() / "scales" / f"{reference.removeprefix(ID_PREFIX)}.json"
+    return Path(reference)
+
+
+def load_calibration(reference: str | Path) -> Calibration:
+    path = scales_path(reference)
+    if is_scales_id(str(reference)) and not path.is_file():
+        raise InputError(
+            f"The scales {reference} are not on this machine. Press Calibrate FP8 scales in the app, "
+            "or make a file with `kvlens calibrate`."
+        )
+    name = path.name
     document = read_json_object(path)
     if document.get("kind") != "scales":
         raise InputError(f"{name} holds no KV Lens scales. Make them with `kvlens calibrate`.")

@@ -6,17 +6,38 @@ from typing import Annotated
 import typer
 
 import kvlens
-from kvlens.cli import calibrate, compare, doctor, plan, serve, verify
+from kvlens.cli import (
+    bench,
+    calibrate,
+    compare,
+    doctor,
+    export_onnx,
+    plan,
+    prefetch,
+    recall,
+    report,
+    serve,
+    sweep,
+    tune,
+    verify,
+)
 from kvlens.cli.shared import say
 from kvlens.errors import InputError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command("app")(serve.serve)
 app.command()(compare.compare)
+app.command()(bench.bench)
+app.command()(sweep.sweep)
+app.command()(recall.recall)
+app.command()(tune.tune)
+app.command()(report.report)
 app.command()(calibrate.calibrate)
 app.command()(plan.plan)
 app.command()(doctor.doctor)
 app.command()(verify.verify)
+app.command()(prefetch.prefetch)
+app.command()(export_onnx.export_onnx)
 
 
 @app.callback(invoke_without_command=True)

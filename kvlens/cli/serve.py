@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +11,7 @@ import typer
 
 from kvlens.cli import shared
 from kvlens.errors import InputError
+from kvlens.runs.plan import parse_size
 
 
 def serve(
@@ -19,11 +21,33 @@ def serve(
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="The port.", show_default="7860")] = None,
     device: shared.Device = "auto",
     engine: shared.EngineName = "auto",
+    public: Annotated[
+        bool, typer.Option("--public", help="Public mode on loopback too, as behind a proxy or a tunnel.")
+    ] = False,
+    password: Annotated[
+        str | None, typer.Option(help="Ask visitors for this password. KVLENS_PASSWORD does the same.")
+    ] = None,
+    model: Annotated[
+        list[str] | None,
+        typer.Option(help="A model for the menu, in place of the presets. Repeat it for more."),
+    ] = None,
+    memory_budget: Annotated[
+        str | None,
+        typer.Option(help="For the models kept loaded, such as 4GiB.", show_default="half, if public"),
+    ] = None,
+    models_folder: Annotated[
+        Path | None, typer.Option(help="A folder from `kvlens prefetch`. KVLENS_MODELS does the same.")
+    ] = None,
 ) -> None:
     """Serve the app."""
     from kvlens.engines.devices import choose_device
     from kvlens.engines.store import check_engine_name
 
+    budget = None if memory_budget is None else parse_size(memory_budget, "memory budget")
+    if models_folder is not None:
+        if not models_folder.is_dir():
+            raise InputError(f"{models_folder} is not a folder. Give one that `kvlens prefetch` made.")
+        os.environ["KVLENS_MODELS"] = str(models_folder.absolute())
     choose_device(device)
     check_engine_name(engine)
     package = "kvlens_app"  # the installed name of components/
@@ -32,7 +56,14 @@ def serve(
         sys.path.insert(0, str(Path(__file__).parents[2]))
     try:
         importlib.import_module(f"{package}.launch").launch(
-            host=host, port=port, device=device, engine=engine
+            host,
+            port,
+            device,
+            engine,
+            public=public,
+            password=password,
+            models=model or (),
+            memory_budget=budget,
         )
     except OSError as error:
         raise InputError(

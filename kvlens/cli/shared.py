@@ -3,11 +3,13 @@
 import json
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
 
 import typer
+from pydantic import ValidationError
 from rich.console import Console
 from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as ProgressBar
@@ -15,7 +17,13 @@ from rich.table import Table
 from rich.text import Text
 
 from kvlens import presets
-from kvlens.runs import Progress, Watch
+from kvlens.errors import InputError, describe_invalid
+from kvlens.report import document
+from kvlens.report.export import export
+from kvlens.report.kinds import provenance, report_of
+from kvlens.runs import Progress, Run, Watch
+from kvlens.runs.base import Record
+from kvlens.textfiles import check_writable
 
 DEFAULT_MODEL = presets.models()[0].id
 
@@ -25,6 +33,12 @@ Device = Annotated[str, typer.Option(help="auto (CUDA, else the CPU), cpu, cuda 
 EngineName = Annotated[str, typer.Option(help="auto (the compiled step where it fits) or transformers.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Raw = Annotated[bool, typer.Option("--raw", help="Skip the chat template.")]
+Save = Annotated[
+    Path | None, typer.Option(help="Save the run: as .html, .csv or .md if the name ends so, else as JSON.")
+]
+INTERRUPTED = 130
+_Settings = TypeVar("_Settings", bound=Record)
+_Run = TypeVar("_Run", bound=Run)
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -74,3 +88,58 @@ def showing_progress() -> Iterator[Watch]:
 
     with redirect_stdout(sys.stderr), bar:
         yield watch
+
+
+def checked_settings(kind: type[_Settings], **fields: Any) -> _Settings:
+    """A field is named as its flag is, so that an error points at what was typed."""
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        raise InputError(f"--{describe_invalid(error).replace('_', '-')}.") from error
+
+
+def print_report(run: Run) -> None:
+    report, console = report_of(run), Console()
+    console.print(plain(report.title), style="bold")
+    console.print(plain(provenance(run)))
+    for block in report.blocks:
+        if isinstance(block, document.Chart):
+            continue
+        console.print()
+        if block.title:
+            console.print(plain(block.title), style="bold")
+        if isinstance(block, document.Table):
+            print_table(block.headers, block.rows)
+        else:
+            console.print(plain(block.text), soft_wrap=isinstance(block, document.Verbatim))
+
+
+def run_and_report(
+    experiment: Callable[[Watch], Iterable[_Run]],
+    save: Path | None,
+    as_json: bool,
+    show: Callable[[_Run], None] = print_report,
+) -> _Run:
+    """What a command does with an experiment. Ctrl+C keeps what was measured, and exits with 130."""
+    if save is not None:
+        check_writable(save)
+    run = None
+    with showing_progress() as watch:
+        try:
+            for snapshot in experiment(watch):
+                run = snapshot
+        except KeyboardInterrupt:
+            if run is None:
+                raise
+    assert run is not None
+    run = run.stopped()
+    if as_json:
+        print_json(run.model_dump(mode="json"))
+    else:
+        show(run)
+    if save is not None:
+        export(run, save)
+        say(f"Saved {save}")
+    if run.status == "stopped":
+        raise typer.Exit(INTERRUPTED)
+    return run

@@ -1,8 +1,11 @@
 """Loading a model behind the right engine, and keeping it for the next run."""
 
 import gc
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 import transformers
@@ -27,19 +30,40 @@ _STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
 class EngineStore:
-    """Holds the model that was last used. For the compute thread only."""
+    """One copy of each model, for the compute thread only.
 
-    def __init__(self) -> None:
-        self._loaded: dict[tuple[str, str, str], Engine] = {}
+    With a `budget`, in bytes of weights, it keeps the most recently used models that fit. Without one, it
+    keeps the last.
+    """
+
+    def __init__(self, budget: int | None = None) -> None:
+        self._budget = budget
+        self._kept: list[Engine] = []  # the most recently used last
+        # A paused run holds on to its model, which must then be counted, and not loaded again.
+        self._alive: WeakValueDictionary[tuple[str, str, str], Engine] = WeakValueDictionary()
 
     def get(self, model: str, device: str = "auto", engine: str = "auto", watch: Watch = ignore) -> Engine:
         key = (model.strip(), choose_device(device).type, engine)
-        if key not in self._loaded:
-            hub.load_config(key[0])  # a mistyped name should not cost the loaded model
-            self._loaded.clear()
+        if (found := self._alive.get(key)) is None:
+            found = self._alive[key] = load_engine(*key, watch, partial(self._make_room, key[0]))
+        self._kept = [*(other for other in self._kept if other is not found), found]
+        return found
+
+    def _make_room(self, model: str, need: int) -> None:
+        budget = self._budget or 0
+        if self._budget is not None and need > budget:
+            raise InputError(
+                f"{model} needs {format_bytes(need)}, which is over this server's budget of "
+                f"{format_bytes(budget)} for models. Choose a smaller model."
+            )
+        while self._kept and self._bytes_held() + need > budget:
+            del self._kept[0]
             gc.collect()
-            self._loaded[key] = load_engine(*key, watch)
-        return self._loaded[key]
+        if self._budget is not None and self._bytes_held() + need > budget:
+            raise InputError(f"There is no room for {model} while others' runs go on. Try again in a minute.")
+
+    def _bytes_held(self) -> int:
+        return sum(engine.weight_bytes for engine in self._alive.values())
 
 
 def check_engine_name(engine: str) -> None:
@@ -47,7 +71,14 @@ def check_engine_name(engine: str) -> None:
         raise InputError(f"Unknown engine {engine!r}. Choose from {', '.join(ENGINES)}.")
 
 
-def load_engine(model: str, device: str = "auto", engine: str = "auto", watch: Watch = ignore) -> Engine:
+def load_engine(
+    model: str,
+    device: str = "auto",
+    engine: str = "auto",
+    watch: Watch = ignore,
+    make_room: Callable[[int], None] = lambda need: None,
+) -> Engine:
+    """`make_room` is told how many bytes the weights need, before they are downloaded or loaded."""
     check_engine_name(engine)
     transformers.logging.disable_progress_bar()
     target = choose_device(device)
@@ -59,7 +90,12 @@ def load_engine(model: str, device: str = "auto", engine: str = "auto", watch: W
     dtype = compute_dtype(target)
     with hub.explaining_failures(model):
         parameters = hub.parameter_count(config)
-    _check_fit(model, parameters * (dtype.itemsize if obstacle else 2), target)
+
+    def check_room(itemsize: int) -> None:
+        make_room(parameters * itemsize)
+        _check_fit(model, parameters * itemsize, target)
+
+    check_room(dtype.itemsize if obstacle else 2)
     hub.download_weights(model, watch)
 
     if not obstacle:
@@ -68,7 +104,7 @@ def load_engine(model: str, device: str = "auto", engine: str = "auto", watch: W
             obstacle = f"attention runs on {fused_kernel(target).name}"
         else:
             dtype = _checkpoint_dtype(model)
-    _check_fit(model, parameters * dtype.itemsize, target)
+    check_room(dtype.itemsize)
     watch(Progress(f"Loading {model}"))
     network, tokenizer = _load(model, dtype, target)
     if not obstacle:

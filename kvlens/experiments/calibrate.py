@@ -1,18 +1,26 @@
 """Calibration for FP8: the largest key and value in each layer and head, over a set of prompts."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Generator, Sequence
 
 import torch
 
 from kvlens import presets
 from kvlens.caches.layer import our_layers
-from kvlens.caches.scales import Calibration, LayerMaxima, model_identity, prompt_digest
+from kvlens.caches.scales import (
+    ID_PREFIX,
+    Calibration,
+    LayerMaxima,
+    load_calibration,
+    model_identity,
+    prompt_digest,
+    scales_path,
+)
 from kvlens.engines import Engine, EngineStore
 from kvlens.engines.text import encode_prompt
 from kvlens.errors import InputError
-from kvlens.folders import cache_folder
-from kvlens.runs import Progress, Watch, ignore
+from kvlens.experiments.compare import compare
+from kvlens.runs import CompareSettings, Progress, Run, Watch, ignore
+from kvlens.runs.base import Record
 
 
 def calibrate(
@@ -21,9 +29,7 @@ def calibrate(
     """Without `prompts`, the shipped ones are used, cut to the length that the model takes."""
     limit = engine.geometry.max_positions
     if prompts is None:
-        encoded = [
-            encode_prompt(engine.tokenizer, preset.text, raw, 0, None)[:limit] for preset in presets.prompts()
-        ]
+        encoded = _shipped_prompts(engine, raw)
     else:
         encoded = [encode_prompt(engine.tokenizer, prompt, raw, 0, limit) for prompt in prompts]
     if not encoded:
@@ -56,11 +62,53 @@ def calibrate(
     )
 
 
-def calibrate_for_app(
-    model: str, store: EngineStore, watch: Watch = ignore, device: str = "auto", engine: str = "auto"
-) -> Path:
-    """Calibrate on the shipped prompts, and save the scales in the user's cache folder."""
-    calibration = calibrate(store.get(model, device, engine, watch), model, watch=watch)
-    path = cache_folder() / "scales" / f"{calibration.identity}.json"
-    calibration.save(path)
-    return path
+class CalibrationOrder(Record):
+    model: str
+    device: str = "auto"
+    engine: str = "auto"
+
+
+class CalibratedComparison(CompareSettings):
+    calibrated: tuple[int, ...] = ()  # the places in `caches` that still need their scales
+
+
+def shipped_scales(order: CalibrationOrder, store: EngineStore, watch: Watch = ignore) -> str:
+    """The id of the model's scales on the shipped prompts. They are measured once, and then kept."""
+    engine = store.get(order.model, order.device, order.engine, watch)
+    scales = ID_PREFIX + model_identity(engine.model)
+    try:
+        if load_calibration(scales).prompt_digests == list(
+            map(prompt_digest, _shipped_prompts(engine, False))
+        ):
+            return scales
+    except InputError:
+        pass  # missing or damaged
+    calibrate(engine, order.model, watch=watch).save(scales_path(scales))
+    return scales
+
+
+def keep_shipped_scales(
+    order: CalibrationOrder, store: EngineStore, watch: Watch = ignore
+) -> Generator[Run, None, None]:
+    shipped_scales(order, store, watch)
+    yield from ()  # the result is a file, not a run
+
+
+def compare_calibrated(
+    order: CalibratedComparison, store: EngineStore, watch: Watch = ignore
+) -> Generator[Run, None, None]:
+    fields = order.model_dump()
+    if order.calibrated:
+        scales = shipped_scales(CalibrationOrder.model_validate(fields), store, watch)
+        fields["caches"] = [
+            spec + f",scales={scales}" * (place in order.calibrated)
+            for place, spec in enumerate(order.caches)
+        ]
+    yield from compare(CompareSettings.model_validate(fields), store, watch)
+
+
+def _shipped_prompts(engine: Engine, raw: bool) -> list[list[int]]:
+    limit = engine.geometry.max_positions
+    return [
+        encode_prompt(engine.tokenizer, preset.text, raw, 0, None)[:limit] for preset in presets.prompts()
+    ]

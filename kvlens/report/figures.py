@@ -7,14 +7,23 @@ milliseconds, and during a run that time would come out of the decoding that is 
 from html import escape
 from typing import Any
 
+from kvlens.report.document import Figure
 from kvlens.report.labels import lane_colour, short_spec
 from kvlens.runs import CompareRun, Lane
 from kvlens.units import GIB, KIB, MIB
 
-Figure = dict[str, Any]
 SPEED_WINDOW = 8  # steps; a single step's time is mostly noise
 KL_FLOOR = 1e-6  # a logarithmic axis has no zero
 BASELINE_COLOUR = "#8a8f98"
+HEADINGS = (  # the title and the key of each of `all_figures`
+    ("Memory above the weights", "━ cache held   ▲ peak allocated   ╌ a 16-bit cache"),
+    ("Throughput", f"each lane's own steps, over its last {SPEED_WINDOW}"),
+    ("Divergence from the reference", "given the same text   ● picks another token"),
+)
+
+
+def all_figures(run: CompareRun) -> list[Figure]:
+    return [memory_figure(run), throughput_figure(run), divergence_figure(run)]
 
 
 def memory_figure(run: CompareRun) -> Figure:

@@ -1,19 +1,37 @@
-"""A verify run as Markdown, to paste into a pull request."""
+"""A verify run's report, and its Markdown to paste into a pull request."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 
+from kvlens.report.document import Report, Table, Text, Verbatim
+from kvlens.report.export import markdown_code, markdown_table
+from kvlens.report.export import markdown_text as _text
 from kvlens.runs.verify import Check, VerifyRun
 
-_MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")  # inside a word, _ is plain
+_HEADERS = ("cache", "check", "result", "measured")
 _RESULTS = {"pass": "pass", "warn": "**warn**", "fail": "**FAIL**", "skipped": "skipped"}
+
+
+def report(run: VerifyRun) -> Report:
+    parts = {"Unmodified transformers": run.unmodified_transformers, "With KV Lens": run.with_kvlens}
+    tables = [
+        Table(
+            _HEADERS,
+            [(check.cache or "(the model)", check.name, check.result, check.detail) for check in checks],
+            f"{part}: {_tally(checks)}",
+        )
+        for part, checks in parts.items()
+    ]
+    return Report(
+        f"KV cache verification: {run.settings.model}",
+        [*map(Text, run.notes), *tables, Verbatim(run.reproducer, "Reproducer")],
+        [{"part": part} | check.model_dump() for part, checks in parts.items() for check in checks],
+    )
 
 
 def to_markdown(run: VerifyRun) -> str:
     environment = run.environment
     versions = ", ".join(f"{name} {version}" for name, version in environment.versions.items())
-    fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", run.reproducer))])
     paragraphs = [
         f"## KV cache verification: {_text(run.settings.model)}",
         f"- Unmodified transformers: {_tally(run.unmodified_transformers)}\n"
@@ -30,7 +48,7 @@ def to_markdown(run: VerifyRun) -> str:
         _text(f"{versions}. {environment.hardware} ({environment.device}), {environment.dtype}."),
         "### Reproducer",
         "Without kvlens, this prints each KL of the first part, or raises if a cache cannot run.",
-        f"{fence}python\n{run.reproducer}{fence}",
+        markdown_code(run.reproducer, "python"),
     ]
     return "\n\n".join(paragraphs)
 
@@ -45,10 +63,4 @@ def _table(checks: Sequence[Check]) -> str:
         (_text(check.cache or "(the model)"), _text(check.name), _RESULTS[check.result], _text(check.detail))
         for check in checks
     ]
-    header = [("cache", "check", "result", "measured"), ("---",) * 4]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (*header, *rows))
-
-
-def _text(text: str) -> str:
-    """One line that Markdown shows as it is."""
-    return _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))
+    return markdown_table(_HEADERS, rows)

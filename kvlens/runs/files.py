@@ -1,16 +1,16 @@
 """Runs on disk."""
 
+from importlib import import_module
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from kvlens.errors import InputError, describe_invalid
 from kvlens.runs.base import SCHEMA, Run
-from kvlens.runs.compare import CompareRun
-from kvlens.runs.verify import VerifyRun
 from kvlens.textfiles import read_json_object, write_atomically
 
-_KINDS: dict[str, type[Run]] = {"compare": CompareRun, "verify": VerifyRun}
+# Each has a module of its name in this package, with a class such as `CompareRun`.
+_KINDS = ("compare", "verify", "bench", "sweep", "recall", "tune", "inside")
 
 
 def save_run(run: Run, path: str | Path) -> None:
@@ -25,7 +25,8 @@ def load_run(path: str | Path) -> Run:
         raise InputError(f"{name} was saved by a newer KV Lens (format {version}). Upgrade to open it.")
     if version != SCHEMA or not isinstance(kind, str) or kind not in _KINDS:
         raise InputError(f"{name} is not a KV Lens run. Open a JSON file that KV Lens saved.")
+    format_of_kind: type[Run] = getattr(import_module(f"kvlens.runs.{kind}"), f"{kind.title()}Run")
     try:
-        return _KINDS[kind].model_validate(document)
+        return format_of_kind.model_validate(document)
     except ValidationError as error:
         raise InputError(f"{name} is a damaged run ({describe_invalid(error)}). Save it again.") from error

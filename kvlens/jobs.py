@@ -1,0 +1,69 @@
+"""What is asked of the runner, and what a viewer sees of it."""
+
+import threading
+from collections.abc import Callable, Generator, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from kvlens.engines import EngineStore
+from kvlens.runs import Progress, Run, Watch
+from kvlens.runs.base import Record
+
+Experiment = Callable[[Watch], Generator[Run, None, None]]
+
+
+@dataclass(frozen=True)
+class Task:
+    """An experiment and its settings. Both pickle, since ZeroGPU runs them in another process."""
+
+    experiment: Callable[[Any, EngineStore, Watch], Generator[Run, None, None]]
+    settings: Record
+    shared: bool = False  # holds nothing of a visitor's own, so identical tasks may be computed once
+    long: bool = False  # takes short turns, so that it starves nobody
+
+    @property
+    def identity(self) -> Hashable | None:
+        return (self.experiment, self.settings.model_dump_json()) if self.shared else None
+
+
+@dataclass(frozen=True)
+class JobState:
+    progress: Progress | None = None  # None while results are streaming
+    run: Run | None = None  # the latest snapshot
+    error: str | None = None
+    finished: bool = False
+    cancelled: bool = False
+    replayed: bool = False  # computed for an identical request, not for this one
+
+
+class Job:
+    """One viewer's hold on an experiment. Viewers read its latest state, and so never fall behind."""
+
+    def __init__(self, state: JobState, leave: Callable[["Job"], None]) -> None:
+        self.state = state
+        # Called on the compute thread between two snapshots, where no lane is being timed.
+        self.between_steps: Callable[[], None] | None = None
+        self._leave = leave
+        self._changed = threading.Condition()
+
+    def wait(self, seen: JobState | None, timeout: float) -> JobState:
+        """The state once it differs from `seen`, or after `timeout` seconds."""
+        with self._changed:
+            self._changed.wait_for(lambda: self.state is not seen, timeout)
+            return self.state
+
+    def wait_until_finished(self, timeout: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self.state.finished, timeout)
+
+    def cancel(self) -> None:
+        """Ends the job at once, with what was measured. Work without a viewer stops at its next report."""
+        self._leave(self)
+
+    def publish(self, state: JobState) -> None:
+        """For the runner."""
+        with self._changed:
+            self.state = state
+            self._changed.notify_all()
+        if state.finished:
+            self.between_steps = None  # it refers back to this job, and would keep its run alive

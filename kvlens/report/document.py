@@ -1,0 +1,55 @@
+"""What a run has to say, apart from where it is shown: a terminal, the app, or an exported file.
+
+Every string here is plain text. Whoever draws a report escapes it.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+Figure = dict[str, Any]  # for Plotly, which reads tags in its labels: these are escaped by their maker
+Cell = str | float | None
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    title: str = ""
+    aside: bool = False  # a caveat or a method, drawn more quietly
+
+
+@dataclass(frozen=True)
+class Verbatim:
+    """Lines to keep as they are: a model's output, a command, a block of figures."""
+
+    text: str
+    title: str = ""
+
+
+@dataclass(frozen=True)
+class Table:
+    headers: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    title: str = ""
+
+
+@dataclass(frozen=True)
+class Chart:
+    """Charts that follow one another stand side by side. A terminal and Markdown leave them out."""
+
+    figure: Figure
+    title: str
+    key: str = ""  # how to read it
+    height: int = 280  # pixels
+    wide: bool = False  # takes a whole row
+    opens_compare: bool = False  # a point's `customdata[0]` is a cache spec, which a click sends to Compare
+
+
+Block = Text | Verbatim | Table | Chart
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    blocks: Sequence[Block]
+    records: Sequence[Mapping[str, Cell]] = ()  # the CSV's rows: unrounded, in plain units

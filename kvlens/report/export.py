@@ -1,0 +1,123 @@
+"""Any run as a file: JSON, CSV, Markdown, or one HTML page that opens offline."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Mapping, Sequence
+from html import escape
+from importlib.resources import files
+from pathlib import Path
+
+from kvlens.report import markup
+from kvlens.report.document import Block, Cell, Chart, Table, Text, Verbatim
+from kvlens.report.kinds import provenance, report_of
+from kvlens.runs import Run
+from kvlens.textfiles import write_atomically
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")  # noqa: RUF001  (Excel takes the wide forms too)
+_MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|^[#+-]")  # inside a word, _ is plain
+_PAGE_STYLE = """
+:root { --block-background-fill: #fff; --border-color-primary: #d9dfe8; --body-text-color: #172033;
+  --body-text-color-subdued: #566175; --font-mono: ui-monospace, monospace; }
+body { max-width: 1200px; margin: 16px auto; padding: 0 10px; background: #f3f5f8;
+  font-family: system-ui, sans-serif; }
+"""
+_NO_NETWORK = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
+
+
+def to_json(run: Run) -> str:
+    return run.to_json() + "\n"
+
+
+def to_csv(run: Run) -> str:
+    return csv_text(report_of(run).records)
+
+
+def to_markdown(run: Run) -> str:
+    report = report_of(run)
+    parts = [f"# {markdown_text(report.title)}", markdown_text(provenance(run))]
+    parts += [*filter(None, map(_markdown_block, report.blocks)), markdown_text(_versions(run))]
+    return "\n\n".join(parts) + "\n"
+
+
+def to_html(run: Run) -> str:
+    report, caption = report_of(run), provenance(run)
+    scripts = ""
+    if any(isinstance(block, Chart) for block in report.blocks):
+        plotly = (files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
+        scripts = (
+            f"<script>{plotly}</script><script>{markup.static_text('report.js')}\n"
+            f"const payload = {markup.payload(report, caption)}, host = document.querySelector('main');\n"
+            "new ResizeObserver(() => drawReport(host, payload)).observe(host);</script>"
+        )
+    return (
+        '<!doctype html><html lang="en"><head><meta charset="utf-8">'
+        f'<meta http-equiv="Content-Security-Policy" content="{_NO_NETWORK}">'
+        f'<meta name="viewport" content="width=device-width"><title>{escape(report.title)}</title>'
+        f"<style>{_PAGE_STYLE}{markup.static_text('report.css')}</style></head>"
+        f"<body><main>{markup.body(report, caption)}</main>"
+        f"<p><small>{escape(_versions(run))}</small></p>{scripts}</body></html>\n"
+    )
+
+
+FORMATS: dict[str, Callable[[Run], str]] = {
+    ".json": to_json,
+    ".html": to_html,
+    ".csv": to_csv,
+    ".md": to_markdown,
+}
+
+
+def export(run: Run, path: str | Path) -> None:
+    """In the format that the name's ending asks for; as JSON if it asks for none."""
+    suffix = Path(path).suffix.lower()
+    write = FORMATS.get({".htm": ".html", ".markdown": ".md"}.get(suffix, suffix), to_json)
+    write_atomically(path, write(run))
+
+
+def csv_text(records: Sequence[Mapping[str, Cell]]) -> str:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(name for record in records for name in record)))
+    writer.writeheader()
+    writer.writerows({name: _as_text(cell) for name, cell in record.items()} for record in records)
+    return text.getvalue()
+
+
+def markdown_text(text: str) -> str:
+    """One line that Markdown shows as it is."""
+    return _MARKDOWN.sub(r"\\\g<0>", " ".join(text.split()))
+
+
+def markdown_code(text: str, language: str = "") -> str:
+    fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
+    return "\n".join([fence + language, text.removesuffix("\n"), fence])
+
+
+def markdown_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """The cells are Markdown already."""
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (headers, ["---"] * len(headers), *rows))
+
+
+def _markdown_block(block: Block) -> str:
+    match block:
+        case Chart():
+            return ""
+        case Text():
+            text = markdown_text(block.text)
+        case Verbatim():
+            text = markdown_code(block.text)
+        case Table():
+            headers, *rows = ([*map(markdown_text, cells)] for cells in (block.headers, *block.rows))
+            text = markdown_table(headers, rows)
+    return f"## {markdown_text(block.title)}\n\n{text}" if block.title else text
+
+
+def _versions(run: Run) -> str:
+    return ", ".join(f"{name} {version}" for name, version in run.environment.versions.items())
+
+
+def _as_text(cell: Cell) -> Cell:
+    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
+    if isinstance(cell, str) and (cell.startswith(("\t", "\r")) or cell.lstrip().startswith(_FORMULA_STARTS)):
+        return f"'{cell}"
+    return cell

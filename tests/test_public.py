@@ -1,0 +1,173 @@
+"""A public server, as its visitors and `gradio_client` meet it."""
+
+import os
+import pickle
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx
+import pytest
+from gradio_client import Client
+from gradio_client.exceptions import AppError
+
+from components import host, limits
+from components.compare_order import comparison
+from components.services import Services
+from kvlens import presets
+from kvlens.errors import InputError
+from kvlens.runs import CompareRun
+from tests import tiny
+from tests.serving import ROOT, serving
+
+PASSWORD = "bees keep warm"
+QUICK = {"api_name": "/compare", "caches": ["packed:2"], "max_new_tokens": 6, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return str(tiny.save(tiny.tiny_model(max_position_embeddings=8192), tmp_path_factory.mktemp("listed")))
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, model):
+    folder = tmp_path_factory.mktemp("public")
+    arguments = ["-m", "kvlens", "app", "--public", "--model", model]
+    with serving(folder, arguments, KVLENS_PASSWORD=PASSWORD, PYTHONPATH=str(ROOT)) as address:
+        yield address
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    client = Client(server, auth=("anyone", PASSWORD), verbose=False)
+    yield client
+    client.close()
+
+
+def test_the_password_guards_the_page_and_the_api(server):
+    assert httpx.get(server + "config").status_code == 401
+    assert httpx.post(server + "gradio_api/call/compare", json={"data": []}).status_code == 401
+    assert httpx.post(server + "login", data={"username": "a", "password": "wrong"}).status_code == 400
+
+
+def test_compare_is_the_one_documented_api_and_returns_a_run(client):
+    assert list(client.view_api(return_format="dict")["named_endpoints"]) == ["/compare"]
+    run = CompareRun.model_validate(client.predict(prompt="Count to ten.", **QUICK))
+    assert run.status == "done"
+    assert [(lane.cache, len(lane.token_ids)) for lane in run.lanes] == [("full", 6), ("packed:2", 6)]
+
+
+def test_a_preset_is_replayed_and_a_visitors_prompt_never(client):
+    first, second = (client.predict(preset="french", **QUICK) for _ in range(2))
+    assert (first.pop("replayed"), second.pop("replayed"), first) == (False, True, second)
+    assert not any(client.predict(prompt="My secret.", **QUICK)["replayed"] for _ in range(2))
+
+
+def test_visitors_at_once_each_get_their_own_text(client):
+    def texts(prompt):
+        run = client.predict(prompt=prompt, **QUICK)
+        return run["settings"]["prompt"], [lane["token_ids"] for lane in run["lanes"]]
+
+    prompts = [f"{number} bottles" * number for number in (1, 20, 40)]
+    with ThreadPoolExecutor(3) as pool:
+        together = list(pool.map(texts, prompts))
+    assert together == list(map(texts, prompts))
+    assert [prompt for prompt, _ in together] == prompts
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model": "openai-community/gpt2"}, "only the models in its menu"),
+        ({"model": str(ROOT)}, "only the models in its menu"),
+        ({"caches": [f"fp8,scales={ROOT / 'pyproject.toml'}"]}, "does not read files"),
+        ({"caches": ["fp8,scales=id-../../x"]}, "does not read files"),
+        (
+            {"caches": ["fp8,scales=id-0123456789abcdef"]},
+            "scales id-0123456789abcdef are not on this machine",
+        ),
+        ({"caches": ["onnx:8"]}, "only locally"),
+        ({"caches": ["half"] * 4}, "1 to 3 caches"),
+        ({"caches": ["half,bucket=100000"]}, "at most 1,024 tokens in a bucket"),
+        ({"max_new_tokens": limits.PUBLIC_NEW_TOKENS + 1}, "at most 256 new tokens"),
+        ({"prompt": "é" * (limits.PUBLIC_PROMPT_BYTES // 2 + 1)}, "at most 12,000 bytes in a prompt"),
+        ({"preset": "code"}, "either a prompt or a preset"),
+        ({"temperature": -1}, "temperature"),
+    ],
+)
+def test_limits_are_enforced_on_the_server(client, changes, message):
+    with pytest.raises(AppError, match=message):
+        client.predict(**(QUICK | {"prompt": "Hi"} | changes))
+
+
+def test_an_upload_is_never_served_again_and_a_large_one_is_refused(server):
+    with httpx.Client(base_url=server) as visitor:
+        visitor.post("login", data={"username": "a", "password": PASSWORD})
+        [path] = visitor.post("gradio_api/upload", files={"files": ("mine.txt", b"secret")}).json()
+        assert Path(path).read_bytes() == b"secret"
+        assert visitor.get(f"gradio_api/file={path}").status_code == 403
+        assert (
+            visitor.post("gradio_api/upload", files={"files": ("big", b"x" * 5_000_000)}).status_code == 413
+        )
+
+
+def test_a_page_has_a_few_jobs_at_most_and_they_end_when_it_closes(monkeypatch):
+    services, page = Services(local=False), SimpleNamespace(session_hash="page")
+    monkeypatch.setattr("components.services.LocalContext.request", {None: page})
+    task = comparison(services, services.models[0].id, "Hi", ["half"])
+
+    def endless(watch):
+        while True:
+            time.sleep(0.01)
+            watch(None)
+        yield
+
+    blocker = services.runner.submit(endless)
+    jobs = [services.submit(task) for _ in range(limits.PUBLIC_JOBS_A_PAGE)]
+    with pytest.raises(InputError, match="at most 3 runs at once"):
+        services.submit(task)
+    services.leave(SimpleNamespace(session_hash="another"))
+    assert not any(job.state.finished for job in jobs)
+    services.leave(page)
+    assert all(job.state.cancelled for job in jobs)
+    blocker.cancel()
+
+
+def test_the_address_to_join_is_each_interface_that_others_can_reach(monkeypatch):
+    addresses = {"lo": "127.0.0.1", "wifi": "192.168.1.20", "unplugged": "10.0.0.2", "self": "169.254.1.1"}
+    entries = {name: [SimpleNamespace(family=socket.AF_INET, address=at)] for name, at in addresses.items()}
+    monkeypatch.setattr("psutil.net_if_addrs", lambda: entries)
+    monkeypatch.setattr(
+        "psutil.net_if_stats", lambda: {name: SimpleNamespace(isup=name != "unplugged") for name in addresses}
+    )
+    assert host.addresses_to_join("0.0.0.0", 7860) == ["http://192.168.1.20:7860"]
+    assert host.addresses_to_join("127.0.0.1", 7860) == []
+
+
+def test_a_task_and_its_run_pickle():
+    services = Services(local=False)
+    task = comparison(services, services.models[0].id, presets.prompts()[0].text, ["half"], calibrated=[0])
+    assert pickle.loads(pickle.dumps(task)) == task
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="ZeroGPU forks")
+def test_on_zerogpu_a_run_crosses_to_a_forked_worker_and_a_spent_quota_is_explained(tmp_path, model):
+    arguments = [ROOT / "tests" / "zerogpu_stand_in.py", "app", "--device", "cpu", "--model", model]
+    space = {"SPACE_ID": "someone/kv-lens", "GRADIO_SERVER_NAME": "127.0.0.1", "KVLENS_KERNELS": "torch"}
+    with serving(tmp_path, arguments, **space) as address:
+        client = Client(address, verbose=False)
+        for caches in (["quanto:4", "packed:2"], ["half"]):
+            run = client.predict(prompt="Hi", **QUICK | {"caches": caches})
+            assert [len(lane["token_ids"]) for lane in run["lanes"]] == [6] * (1 + len(caches))
+        with pytest.raises(AppError, match="no 5-bit form"):
+            client.predict(prompt="Hi", **QUICK | {"caches": ["packed:5"]})
+        with pytest.raises(AppError, match="names layer 99"):  # refused in the worker
+            client.predict(prompt="Hi", **QUICK | {"caches": ["half,blocklist=99"]})
+        with pytest.raises(AppError, match=r"exceeded your quota.*recorded run"):
+            client.predict(prompt="Hi", headers={"x-ip-token": "spent"}, **QUICK)
+        client.close()
+    log = (tmp_path / "log.txt").read_text()
+    assert "a GPU function was found" in log
+    assert (log.count("forked from"), log.count("released")) == (1, 3)
