@@ -16,13 +16,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
 
+from kvlens.engines import prefetched
 from kvlens.errors import InputError, first_line
 from kvlens.runs import Progress, Watch
 from kvlens.textfiles import read_json_object
 
 
 def local_folder(model: str) -> Path | None:
-    """The folder that `model` names, or None for a Hub id."""
+    """The folder that `model` names, or its copy among the prefetched models; None if the Hub has it."""
     if not model.strip():
         raise InputError(
             "No model is given. Name a Hub id, such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder."
@@ -38,7 +39,7 @@ def local_folder(model: str) -> Path | None:
         raise InputError(
             f"{model} is neither a folder nor a Hub id (owner/name). Check the spelling."
         ) from error
-    return None
+    return prefetched.find(model)
 
 
 def load_config(model: str) -> Any:
@@ -48,6 +49,8 @@ def load_config(model: str) -> Any:
 
 def config_file(model: str) -> Path:
     folder = local_folder(model)
+    if folder is None:
+        prefetched.refuse_download(model)
     return folder / "config.json" if folder else _fetch(model, "config.json")
 
 
@@ -91,12 +94,12 @@ def download_weights(model: str, watch: Watch) -> None:
     whole_files = ("model.safetensors", "pytorch_model.bin")
     if any(isinstance(huggingface_hub.try_to_load_from_cache(model, name), str) for name in whole_files):
         return
-    index = _fetch_if_present(model, "model.safetensors.index.json")
+    index = fetch_if_present(model, "model.safetensors.index.json")
     names = sorted(set(read_json_object(index)["weight_map"].values())) if index else ["model.safetensors"]
     for number, name in enumerate(names, 1):
         stage = f"Downloading {model}" + (f", file {number} of {len(names)}" if len(names) > 1 else "")
         watch(Progress(stage, 0.0))
-        _fetch_if_present(model, name, tqdm_class=_bar_reporting_to(watch, stage))
+        fetch_if_present(model, name, tqdm_class=_bar_reporting_to(watch, stage))
 
 
 def _fetch(model: str, name: str, **options: Any) -> Path:
@@ -111,7 +114,7 @@ def _fetch(model: str, name: str, **options: Any) -> Path:
             ) from error
 
 
-def _fetch_if_present(model: str, name: str, **options: Any) -> Path | None:
+def fetch_if_present(model: str, name: str, **options: Any) -> Path | None:
     """For a repository that is known to exist. A mirror's 404 does not say what is missing."""
     try:
         return _fetch(model, name, **options)

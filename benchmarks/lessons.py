@@ -1,0 +1,63 @@
+"""Runs every lesson and checks all of its claims, those about speed included. Use an idle machine.
+
+With --record it also saves the runs that the Learn tab shows without waiting.
+"""
+
+import argparse
+import time
+
+from benchmarks.common import Target, finish, print_environment, print_table
+from kvlens.engines import EngineStore
+from kvlens.experiments.inside import inside
+from kvlens.experiments.lessons import (
+    experiment_of,
+    inside_recording_path,
+    opening_inside,
+    recording_path,
+    runnable_shelf,
+    settings_of,
+)
+from kvlens.lessons import Lesson
+from kvlens.report.lesson import unmet
+from kvlens.runs import Run, ignore, save_run
+
+
+def run_alone(lesson: Lesson, store: EngineStore) -> tuple[Run, float]:
+    """With the model loaded, as in a class, and with no prefill left over from another lesson."""
+    settings = settings_of(lesson)
+    store.get(lesson.model).prefill([0])
+    started = time.perf_counter()
+    *_, run = experiment_of(lesson)(settings, store, ignore)
+    return run, time.perf_counter() - started
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--record", action="store_true", help="save each run whose claims all hold")
+    parser.add_argument("--lesson", action="append", help="a lesson's name; by default, all")
+    arguments = parser.parse_args()
+    shelf, store = runnable_shelf(), EngineStore()
+    if shelf.faults:
+        parser.error(" ".join(shelf.faults))
+    try:
+        lessons = [shelf.named(name) for name in arguments.lesson or ()] or shelf.lessons
+    except ValueError as error:
+        parser.error(str(error))
+    print_environment(lessons[0].model, store.get(lessons[0].model))
+
+    rows, targets = [], []
+    for lesson in lessons:
+        run, seconds = run_alone(lesson, store)
+        faults = unmet(lesson, run)
+        rows.append([lesson.name, f"{seconds:.1f}", "; ".join(faults) or "none"])
+        targets.append(Target(f"{lesson.name}: claims that fail", len(faults), 0, at_most=True))
+        if arguments.record and not faults:
+            save_run(run, recording_path(lesson))
+    if arguments.record and not arguments.lesson:
+        save_run(next(inside(opening_inside(), store)), inside_recording_path())
+    print_table(["lesson", "seconds", "claims that fail"], rows)
+    finish(targets)
+
+
+if __name__ == "__main__":
+    main()

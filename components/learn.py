@@ -1,0 +1,15 @@
+"""The Learn tab: lessons, and a look inside the cache."""
+
+import gradio as gr
+
+from .inside import InsideView
+from .lessons import LessonView
+from .services import Services
+
+
+def lay_out(services: Services) -> None:
+    with gr.Tabs(elem_classes="views"):
+        with gr.Tab("Lessons"):
+            LessonView(services)
+        with gr.Tab("Inside the cache"):
+            InsideView(services)
