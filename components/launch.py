@@ -27,7 +27,7 @@ _MASTHEAD = """
   <h1>KV Lens</h1>
   <p>A language model keeps a <b>key</b> and a <b>value</b> for every token it has read, so that it need
   not compute them again; this <b>KV cache</b> grows with the text, and storing it in fewer bits saves
-  memory at a price that you can watch here. New to this? Start under <b>Learn</b>.</p>
+  memory at a price that you can watch here.</p>
 </header>
 """
 
