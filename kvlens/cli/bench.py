@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from kvlens.cli import shared
+from kvlens.cli.bench_malloc import restart_with_tidy_malloc
 from kvlens.errors import InputError
 from kvlens.experiments.bench_presets import workload_preset, workload_presets
 from kvlens.runs import Watch
@@ -73,6 +74,7 @@ def bench(
         device=device,
         engine=engine,
     )
+    restart_with_tidy_malloc()
     run = shared.run_and_report(lambda watch: _run(settings, watch), save, as_json)
     if all(row.error for row in run.results):
         raise typer.Exit(1)

@@ -15,6 +15,7 @@ from kvlens.runs.bench import MOST_ROWS, BenchRun, BenchSettings, BenchWorkload
 from kvlens.units import format_bytes
 
 YIELD_SECONDS = 1.0
+SEARCHED_SHARE = 0.9  # of a GPU's free memory: its allocator cannot fill the last of it every time
 
 
 def bench(
@@ -47,7 +48,13 @@ def bench(
             )
         rows += planned
 
-    run = BenchRun(environment=engine.environment(), settings=settings, planned_rows=count, notes=notes)
+    run = BenchRun(
+        environment=engine.environment(),
+        settings=settings,
+        planned_rows=count,
+        budget_bytes=budget,
+        notes=notes,
+    )
     yield run
     engine.prepare(max(workload.context for workload in workloads))
     for index, row in enumerate(rows):
@@ -96,4 +103,6 @@ def _budget(settings: BenchSettings, engine: Engine) -> int:
             f"The budget is more than this machine can give. Give at most {format_bytes(most)}, "
             "or use Plan to reckon for another machine."
         )
+    if settings.max_batch and settings.memory is None:
+        return round(weights + SEARCHED_SHARE * (most - weights))
     return min(most, settings.memory or most)

@@ -46,9 +46,10 @@ class Forecast:
         if self._is_fused:  # a piece of one layer is widened, and scored against the chunk
             piece = min(workload.input, TOKENS_AT_A_TIME)
             copies = 4 * batch * piece * (self._widest.values_per_token + chunk * config.num_attention_heads)
-        else:  # one layer is copied, and a stock cache dequantizes it first
+        else:  # one layer is copied for each query head that shares it; a stock cache dequantizes it first
             layer = itemsize * batch * self._widest.tokens_needed(tokens) * self._widest.values_per_token
-            copies = layer if isinstance(backend, Full) else 2 * layer
+            share = config.num_attention_heads // self._widest.kv_heads
+            copies = layer * (share if isinstance(backend, Full) else share + 1)
         return self._sizer.cache_bytes(tokens, batch) + activations + copies
 
     def largest_batch(self, workload: BenchWorkload, room: int, limit: int) -> int:

@@ -28,8 +28,8 @@ def report(run: BenchRun) -> Report:
         blocks.append(_largest_batches(run, measured))
     else:
         blocks += [_summary(run, list(rows)) for _, rows in groupby(measured, lambda row: row.workload)]
-    if changes := _changes(measured):
-        headers = ["Workload", "Before", "After", "Tokens/s", "Change", "Max memory"]
+    if changes := _changes(run, measured):
+        headers = ["Workload", "Before", "After", "Tokens/s", "Change", "Peak above the weights"]
         blocks.append(Table(headers, changes, "Before and after"))
     blocks += [Text(note) for note in (*run.notes, *_cautions(run, measured))]
     if not has_lines:
@@ -68,7 +68,7 @@ def _summary(run: BenchRun, rows: list[BenchResult]) -> Table:
             _seconds(row.time_to_first_token_s),
             _rate(row.decode_tokens_per_s),
             _size(row.cache_bytes),
-            _size(row.max_memory_allocated_bytes and row.max_memory_allocated_bytes - weights),
+            _size(run.peak_above_weights(row)),
         ]
         for row in rows
     ]
@@ -84,16 +84,19 @@ def _largest_batches(run: BenchRun, rows: list[BenchResult]) -> Table:
         elif over.max_memory_allocated_bytes is None:
             beyond = f"batch {over.batch:,} ran out of memory"
         else:
-            beyond = f"batch {over.batch:,} took {_size(over.max_memory_allocated_bytes)}"
+            beyond = (
+                f"batch {over.batch:,} was {_size(over.max_memory_allocated_bytes - run.budget_bytes)} over"
+            )
         workload, peak = row.workload, _size(row.max_memory_allocated_bytes)
         lengths, rate = f"{workload.input}×{workload.output}", _rate(row.throughput_tokens_per_s)
         cells.append([lengths, lane_name(row), f"{workload.batch:,}", rate, peak, beyond])
-    budget = "the free memory" if run.settings.memory is None else _size(run.settings.memory)
     headers = ["Lengths", "Cache", "Batch", "Tokens/s", "Max memory", "Beyond it"]
-    return Table(headers, cells, f"The largest batch that fits in {budget}, weights included")
+    return Table(
+        headers, cells, f"The largest batch that fits in {_size(run.budget_bytes)}, weights included"
+    )
 
 
-def _changes(rows: list[BenchResult]) -> list[list[str]]:
+def _changes(run: BenchRun, rows: list[BenchResult]) -> list[list[str]]:
     cells, before = [], {}
     for row in rows:
         # A search gives the two rows batches of their own.
@@ -115,7 +118,7 @@ def _changes(rows: list[BenchResult]) -> list[list[str]]:
                 lane_name(row),
                 " → ".join(map(_rate, rates)),
                 change,
-                " → ".join(_size(each.max_memory_allocated_bytes) for each in (old, row)),
+                " → ".join(_size(run.peak_above_weights(each)) for each in (old, row)),
             ]
         )
     return cells

@@ -41,12 +41,11 @@ def charts(run: BenchRun) -> list[Chart]:
     rows = [row for row in run.results if row.throughput_tokens_per_s]
     if not rows:
         return []
-    weights = run.environment.weight_bytes
-    largest = max((row.max_memory_allocated_bytes or 0) - weights for row in rows)
+    largest = max(run.peak_above_weights(row) or 0 for row in rows)
     unit, size = ("GiB", GIB) if largest >= 2 * GIB else ("MiB", MIB)
 
     def peak(row: BenchResult) -> float | None:
-        return row.max_memory_allocated_bytes and (row.max_memory_allocated_bytes - weights) / size
+        return None if (count := run.peak_above_weights(row)) is None else count / size
 
     quantities: list[tuple[str, str, Callable[[BenchResult], float | None]]] = [
         ("Throughput", "new tokens/s, prefill included", lambda row: row.throughput_tokens_per_s),

@@ -115,5 +115,10 @@ class BenchRun(Run):
     kind: Literal["bench"] = "bench"
     settings: BenchSettings
     planned_rows: int = Field(ge=1, le=MOST_ROWS)
+    budget_bytes: Bytes  # the most that a row was to allocate, the weights included
     notes: list[str] = []
     results: list[BenchResult] = Field(default=[], max_length=MOST_ROWS)  # by workload, then by cache
+
+    def peak_above_weights(self, row: BenchResult) -> int | None:
+        peak = row.max_memory_allocated_bytes
+        return None if peak is None else peak - self.environment.weight_bytes

@@ -1,0 +1,103 @@
+"""Does bench's peak memory on a CPU agree with the operating system's? Linux only.
+
+    python -m benchmarks.memory [--model HuggingFaceTB/SmolLM2-135M-Instruct --workload 2000x16x8]
+
+Each cache gets a fresh process, with malloc set as `kvlens bench` sets it. That process loads the model,
+clears Linux's high-water mark of its resident memory, and runs a whole bench, timed repeats included.
+"""
+
+import argparse
+import gc
+import os
+import re
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from benchmarks.common import Target, finish, print_table
+from kvlens.cli.bench_malloc import TIDY_MALLOC
+from kvlens.engines import EngineStore
+from kvlens.engines.memory import give_back_freed
+from kvlens.experiments.bench import bench
+from kvlens.runs.bench import BenchResult, BenchSettings, BenchWorkload
+from kvlens.units import KIB, format_bytes
+from tests import tiny
+
+CACHES = ["full", "quanto:4", "packed:4"]
+WORKLOAD, QUICK_WORKLOAD = "512x8x16", "256x4x2"
+
+
+def save_cache_heavy_model(folder: str) -> str:
+    """Random weights, which take little beside a cache of 64 KiB a token."""
+    config = AutoConfig.for_model(
+        "llama",
+        vocab_size=272,
+        hidden_size=32,
+        intermediate_size=32,
+        num_hidden_layers=32,
+        num_attention_heads=4,
+        num_key_value_heads=4,
+        head_dim=64,
+        max_position_embeddings=8192,
+    )
+    torch.manual_seed(0)
+    return str(tiny.save(AutoModelForCausalLM.from_config(config), folder))
+
+
+def resident_bytes(field: str) -> int:
+    return KIB * int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0])
+
+
+def measure(settings: BenchSettings) -> tuple[BenchResult, int, int]:
+    """The row, and the growth above the loaded model: by bench, and by the operating system."""
+    store, token_or_two = EngineStore(), [BenchWorkload(input=2, output=2)]
+    *_, run = bench(settings.model_copy(update={"workloads": token_or_two}), store)  # loads the libraries
+    gc.collect()
+    give_back_freed(torch.device("cpu"))  # or the bench could grow, unseen, into what loading freed
+    Path("/proc/self/clear_refs").write_text("5")
+    loaded = resident_bytes("VmRSS")
+    *_, run = bench(settings, store)
+    (row,) = run.results
+    assert row.max_memory_allocated_bytes, row.error
+    return (
+        row,
+        row.max_memory_allocated_bytes - run.environment.weight_bytes,
+        resident_bytes("VmHWM") - loaded,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", help="by default, a small random model with a large cache")
+    parser.add_argument("--workload", default=WORKLOAD)
+    parser.add_argument("--cache", action="append")
+    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--quick", action="store_true", help="a rehearsal, too small to meet the targets")
+    parser.add_argument("--usual-malloc", action="store_true", help="as in the app, or any other program")
+    arguments = parser.parse_args()
+    if not arguments.usual_malloc:
+        os.environ.update(TIDY_MALLOC)
+    workload = BenchWorkload.parse(QUICK_WORKLOAD if arguments.quick else arguments.workload)
+    rows, targets = [], []
+    with tempfile.TemporaryDirectory() as folder:
+        model = arguments.model or save_cache_heavy_model(folder)
+        for cache in arguments.cache or CACHES:
+            settings = BenchSettings(
+                model=model, caches=[cache], workloads=[workload], repeats=arguments.repeats, device="cpu"
+            )
+            with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+                row, ours, theirs = fresh.submit(measure, settings).result()
+            rows.append([cache, *map(format_bytes, (row.cache_bytes or 0, ours, theirs))])
+            gap = 100 * abs(ours - theirs) / theirs
+            targets.append(Target(f"{cache}: gap, % of the system's figure", gap, 15, at_most=True))
+    print(f"{arguments.model or 'A random Llama'}, {workload}; growth above the loaded model\n")
+    print_table(["cache", "cache held", "bench's peak", "VmHWM"], rows)
+    finish(targets)
+
+
+if __name__ == "__main__":
+    main()
