@@ -35,10 +35,14 @@ def shipped_passages() -> list[str]:
 def read_prompt_set(path: str | Path, column: str | None = None, split: str = "auto") -> list[str]:
     """The prompts of a file, in order. `column` is a CSV column's name or its number from 1, or a JSON
     field's name. `split` says what parts the prompts of a text file."""
+    return parse_prompt_set(read_text(path), Path(path).name, column, split)
+
+
+def parse_prompt_set(text: str, name: str, column: str | None = None, split: str = "auto") -> list[str]:
+    """The same from a file's text and name."""
     if split not in SPLITS:
         raise InputError(f"Unknown split {split!r}. Choose from {', '.join(SPLITS)}.")
-    text, name, suffix = read_text(path), Path(path).name, Path(path).suffix.lower()
-    column = (column or "").strip() or None
+    suffix, column = Path(name).suffix.lower(), (column or "").strip() or None
     try:
         if suffix in (".jsonl", ".ndjson", ".json") or re.match(
             r'\s*\{\s*"[^"\n]*"\s*:.*\}[ \t]*(\n|$)', text

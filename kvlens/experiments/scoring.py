@@ -19,6 +19,7 @@ from kvlens.errors import InputError
 from kvlens.experiments.divergence import kl_divergence, log_probabilities
 from kvlens.runs import Progress, Watch, ignore
 
+FULL = parse_spec("full")
 ROWS_AT_A_TIME = 4  # of float64 distributions, so that their temporaries stay in the processor's cache
 
 
@@ -32,10 +33,11 @@ class Reference:
     targets: Tensor  # [scored], the true next tokens
     log_probs: Tensor  # [scored, vocabulary], float64
     likeliest: Tensor  # [scored]
+    cache_bytes: int
 
     @property
     def log_prob(self) -> NDArray[np.float64]:
-        """Of each true next token."""
+        """Of each true next token, as a new array."""
         return self.log_probs.gather(1, self.targets[:, None])[:, 0].numpy()
 
 
@@ -58,28 +60,32 @@ def read_reference(engine: Engine, token_ids: Sequence[int], prefix: int, watch:
         raise InputError(f"A text of {len(token_ids)} tokens leaves none to score after {prefix}. Use more.")
     prefill = engine.prefill(list(token_ids[:prefix]), watch)
     fed, targets = torch.tensor(token_ids[prefix:-1]), torch.tensor(token_ids[prefix + 1 :])
-    cache = engine.fill_cache(parse_spec("full"), prefill, watch)
+    cache = engine.fill_cache(FULL, prefill, watch)
     log_probs = torch.empty(len(fed), len(prefill.logits), dtype=torch.float64)
     try:
         for rows, block, _ in _distributions(engine, fed, cache, watch):
             log_probs[rows] = block
     except FloatingPointError as error:
         raise InputError(f"Before any cache was used, {error}. Check the model's weights.") from error
-    return Reference(prefill, fed, targets, log_probs, log_probs.argmax(-1))
+    return Reference(
+        prefill, fed, targets, log_probs, torch.from_numpy(log_probs.numpy().argmax(-1)), _bytes_held(cache)
+    )
 
 
 def score(engine: Engine, reference: Reference, spec: CacheSpec, watch: Watch = ignore) -> Scores:
     """Raises InputError if the spec does not suit the model or these lengths."""
     prefix, count = len(reference.prefill.token_ids), len(reference.fed)
-    check_cache(spec, engine.geometry, Workload(1, prefix, count), engine.model)
-    cache = engine.fill_cache(spec, reference.prefill, watch)
-    kl, log_prob, agrees, reading = np.empty(count), np.empty(count), np.empty(count, dtype=bool), 0
-    for rows, block, read_codes in _distributions(engine, reference.fed, cache, watch):
-        kl[rows] = kl_divergence(reference.log_probs[rows], block).numpy()
-        log_prob[rows] = block.gather(1, reference.targets[rows, None])[:, 0].numpy()
-        agrees[rows] = block.numpy().argmax(-1) == reference.likeliest[rows].numpy()
-        reading += len(block) * read_codes
-    held = cache_bytes(Cache(layers=list(our_layers(cache))))
+    kl, log_prob, agrees = np.zeros(count), reference.log_prob, np.ones(count, dtype=bool)
+    reading, held = 0, reference.cache_bytes
+    if spec != FULL:
+        check_cache(spec, engine.geometry, Workload(1, prefix, count), engine.model)
+        cache = engine.fill_cache(spec, reference.prefill, watch)
+        for rows, block, read_codes in _distributions(engine, reference.fed, cache, watch):
+            kl[rows] = kl_divergence(reference.log_probs[rows], block).numpy()
+            log_prob[rows] = block.gather(1, reference.targets[rows, None])[:, 0].numpy()
+            agrees[rows] = block.numpy().argmax(-1) == reference.likeliest[rows].numpy()
+            reading += len(block) * read_codes
+        held = _bytes_held(cache)
     return Scores(
         kl=kl,
         log_prob=log_prob,
@@ -89,6 +95,10 @@ def score(engine: Engine, reference: Reference, spec: CacheSpec, watch: Watch = 
         cache_bytes=held,
         bits_per_value=8 * held / engine.geometry.values_cached(prefix + count),
     )
+
+
+def _bytes_held(cache: Cache) -> int:
+    return cache_bytes(Cache(layers=list(our_layers(cache))))
 
 
 def _distributions(

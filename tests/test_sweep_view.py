@@ -1,0 +1,87 @@
+"""The Sweep view: its public limits, and a visit in a browser."""
+
+import gradio as gr
+import pytest
+from playwright.sync_api import expect
+
+from components.services import Services
+from components.sweep import SweepView
+from kvlens.errors import InputError
+from tests.browser import SLOW, button
+
+PLOT = "document.querySelector('#sweep-report .drawing')"
+
+
+@pytest.fixture(scope="module")
+def public():
+    with gr.Blocks():
+        return SweepView(Services(local=False))
+
+
+def order(view, **changes):
+    controls = {name: part for name, part in vars(view).items() if isinstance(part, gr.components.Component)}
+    values = {part: changes.get(name[1:], part.value) for name, part in controls.items()}
+    return view._order(values | {view._model.control: view._model.control.value})
+
+
+def test_a_public_server_keeps_nothing_of_a_visitors(public, tmp_path, monkeypatch):
+    monkeypatch.setenv("GRADIO_TEMP_DIR", str(tmp_path / "uploads"))
+    uploaded, other = tmp_path / "uploads" / "mine.txt", tmp_path / "other.txt"
+    uploaded.parent.mkdir()
+    for path in (uploaded, other):
+        path.write_text("A secret.\nAnother.")
+        upload = public._read(str(path), "")[public._upload]
+    assert not uploaded.exists() and other.exists()
+    task = order(public, upload=upload, count=None)
+    assert (task.settings.prompts, task.settings.count) == (["A secret.", "Another."], 8)
+    assert task.settings.cells is None and not task.shared and order(public).shared
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"count": 17}, "16 prompts"),
+        ({"count": 12}, "100,000 tokens"),
+        ({"prompt_tokens": 2000}, "1,024 prefilled"),
+        ({"scored_tokens": 300}, "256 scored"),
+        ({"caches": ["half"] * 41}, "40 caches"),
+        ({"caches": ["fp8,scales=scales.json"]}, "does not read files"),
+    ],
+)
+def test_public_limits(public, changes, message):
+    with pytest.raises(InputError, match=message):
+        order(public, **changes)
+
+
+@pytest.mark.browser
+def test_from_a_prompt_set_to_compare(page, tiny_folder, tmp_path):
+    (tmp_path / "mine.csv").write_text(
+        "id,prompt\n" + "".join(f"{n},{f'Prompt {n}. ' * 6}\n" for n in range(3))
+    )
+    page.get_by_role("tab", name="Decide").click()
+    page.get_by_role("tab", name="Sweep").click()
+    for label, typed in (
+        ("Model to sweep", tiny_folder),
+        *(("Caches to sweep", f"llamacpp:{n}") for n in (8, 4)),
+    ):
+        page.get_by_label(label).fill(typed)
+        page.keyboard.press("Enter")
+    page.get_by_label("Tokens prefilled").fill("30")
+    page.get_by_label("Tokens scored").fill("8")
+    page.get_by_label("KL limit for the recommendation").fill("5")
+    with page.expect_file_chooser() as chooser:
+        button(page, "Upload a prompt set").click()
+    chooser.value.set_files(tmp_path / "mine.csv")
+    expect(page.locator("#sweep-source")).to_contain_text("3 prompts")
+    button(page, "Run sweep").click()
+    report = page.locator("#sweep-report")
+    expect(report.locator(".badge")).to_have_text("Done", **SLOW)
+    expect(report).to_contain_text("3 prompts from mine.csv")
+    expect(report.locator("pre")).to_contain_text("-ctk q4_0")
+
+    page.get_by_label("KL limit for the recommendation").fill("1e-12")
+    expect(report.locator("pre")).to_contain_text("-ctk f16")
+
+    page.wait_for_function(f"{PLOT}.data?.length === 2")
+    report.locator(".drawing").first.locator(".point").last.click(force=True)
+    expect(page.get_by_role("tab", name="Compare")).to_have_attribute("aria-selected", "true")
