@@ -4,6 +4,7 @@ BIN := .venv/bin
 export DISABLE_CUDA := 1
 
 .PHONY: run test lint test-oldest chromium record bench-quality bench-speed bench-app
+.PHONY: test-space load-test
 
 run: .venv/installed
 	$(BIN)/python app.py
@@ -41,6 +42,10 @@ test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/python -m pip install --quiet -r .venv-oldest/oldest.txt pytest pytest-timeout hypothesis
 	touch $@
 
+# A bare checkout of what is committed, in a new environment, started as a Space would start it.
+test-space: .venv/installed
+	$(BIN)/python -m pytest tests/check_space.py
+
 # The run that the page opens on.
 record: .venv/installed
 	$(BIN)/python -m kvlens compare --preset question --max-new-tokens 96 --save presets/recorded/compare.json
@@ -56,3 +61,6 @@ bench-speed: .venv/installed
 
 bench-app: .venv/installed chromium
 	$(BIN)/python -m benchmarks.app
+
+load-test: .venv/installed
+	$(BIN)/python -m benchmarks.load

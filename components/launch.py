@@ -8,6 +8,7 @@ from contextlib import suppress
 import gradio as gr
 import torch
 from gradio.utils import get_upload_folder
+from starlette.middleware import Middleware
 
 from kvlens import presets
 from kvlens.engines import EngineStore, hub
@@ -15,6 +16,7 @@ from kvlens.engines.devices import available_bytes, choose_device
 from kvlens.engines.memory import prepare_profiler
 
 from . import api, charts, compare, decide, learn, limits, theme, zerogpu
+from .first_script import FirstScript
 from .host import addresses_to_join, is_local, on_space
 from .services import Services
 
@@ -93,7 +95,10 @@ def launch(
         auth_message="Type any name, and the password that your host gave you.",
         theme=theme.THEME,
         css=theme.stylesheet(),
-        app_kwargs={"routes": [charts.PLOTLY_ROUTE, services.feeds.route]},
+        app_kwargs={
+            "routes": [charts.PLOTLY_ROUTE, services.feeds.route],
+            "middleware": [Middleware(FirstScript, theme.static_text("calm.js"))],
+        },
         max_file_size=limits.MAX_UPLOAD if local else limits.PUBLIC_UPLOAD,
         blocked_paths=[get_upload_folder()],  # an upload is for the server to read, and never served again
         state_session_capacity=MOST_PAGES,

@@ -13,7 +13,7 @@ PATIENCE = 240  # seconds; a first run downloads the model and compiles the kern
 
 
 @contextmanager
-def serving(folder, arguments=(ROOT / "app.py",), **environment):
+def serving(folder, arguments=(ROOT / "app.py",), python=sys.executable, **environment):
     """Runs Python with `arguments` in `folder`, and gives the page's address."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -22,7 +22,7 @@ def serving(folder, arguments=(ROOT / "app.py",), **environment):
     log = Path(folder, "log.txt")
     with log.open("w") as output:
         server = subprocess.Popen(
-            [sys.executable, "-u", *arguments],
+            [python, "-u", *arguments],
             cwd=folder,
             env=os.environ | settings,
             stdout=output,

@@ -155,3 +155,22 @@ def test_one_click_calibrates_an_fp8_lane_and_the_answer_is_checked(page):
     assert (reference, half) == ("reference", "half")
     assert fp8.startswith("fp8,scales=")
     assert page.locator("#columns .answer").all_inner_texts() == ["✓ says 7294"] * 3
+
+
+def test_an_idle_page_stops_asking_for_frames(browser, address):
+    """Gradio's leftover timer would ask for one at each frame, and take a core from the decoding."""
+    page = browser.new_page()
+    page.add_init_script(
+        "window.draw = requestAnimationFrame.bind(window); window.asked = 0;"
+        "window.requestAnimationFrame = (callback) => (asked++, draw(callback));"
+    )
+    page.goto(address)
+    page.wait_for_selector(".plot svg")
+    count_in_frames = """async (frames) => {
+        const before = asked;
+        while (frames--) await new Promise(draw);
+        return asked - before;
+    }"""
+    page.evaluate(count_in_frames, 130)
+    assert page.evaluate(count_in_frames, 60) < 30
+    page.close()
