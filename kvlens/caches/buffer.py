@@ -24,13 +24,18 @@ class Buffer:
         return self.data.nbytes - self.used.nbytes
 
     def append(self, items: Tensor) -> None:
-        added = items.shape[2]
-        if self.count == 0 and not self._suits(items):
-            self.data = items.new_empty(*items.shape[:2], 0, *items.shape[3:])
-        if self.count + added > self.data.shape[2]:
-            self._move_to(self._capacity_for(self.count + added), self.used)
-        self.data.narrow(2, self.count, added).copy_(items)
-        self.count += added
+        start = self.count
+        self.extend(items, items.dtype)
+        self.data.narrow(2, start, self.count - start).copy_(items)
+
+    def extend(self, like: Tensor, dtype: torch.dtype) -> None:
+        """Count in room for items of this shape, which the caller then writes."""
+        if self.count == 0 and not self._suits(like, dtype):
+            self.data = like.new_empty(*like.shape[:2], 0, *like.shape[3:], dtype=dtype)
+        count = self.count + like.shape[2]
+        if count > self.data.shape[2]:
+            self._move_to(self._capacity_for(count), self.used)
+        self.count = count
 
     def drop_oldest(self, count: int) -> None:
         self.count -= count
@@ -52,10 +57,10 @@ class Buffer:
         else:
             self.data = torch.empty(0, 0, 0)
 
-    def _suits(self, items: Tensor) -> bool:
+    def _suits(self, items: Tensor, dtype: torch.dtype) -> bool:
         data = self.data
         same_shape = data.shape[:2] == items.shape[:2] and data.shape[3:] == items.shape[3:]
-        return same_shape and data.dtype == items.dtype and data.device == items.device
+        return same_shape and data.dtype == dtype and data.device == items.device
 
     def _capacity_for(self, count: int) -> int:
         return round_up(max(count, self.reserved), self.bucket)

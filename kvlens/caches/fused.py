@@ -10,8 +10,9 @@ from kvlens.caches.buffer import Buffer
 from kvlens.caches.layer import Layer
 from kvlens.errors import InputError
 from kvlens.kernels import attention, attention_torch
+from kvlens.kernels.gpu import checked as gpu
 from kvlens.kernels.layout import MASKED, Blocks, Rows, Scoring
-from kvlens.kernels.quantize import saturate
+from kvlens.kernels.quantize import Scheme, saturate
 
 
 class Handle(NamedTuple):
@@ -35,7 +36,7 @@ class Handle(NamedTuple):
     def attend(
         self, query: Tensor, bias: Tensor | None, scale: float, softcap: float | None = None
     ) -> Tensor:
-        """query [batch, heads, new tokens, key_dim] -> [batch, heads, new tokens, value_dim], float32."""
+        """query [batch, heads, new tokens, key_dim] -> [batch, heads, new tokens, value_dim]."""
         layer = self.layer
         if bias is not None:  # the kernels trust its size
             bias = bias.expand(len(query), -1, query.shape[2], layer.cumulative_length - self.first)
@@ -67,6 +68,7 @@ class FusedLayer(Layer):
     """Holds each token as a row of `storage_dtype`, divided by its head's scale if there are scales."""
 
     kernel = "not yet run"
+    scheme: Scheme | None = None  # how older rows become blocks, if they do
 
     def __init__(
         self,
@@ -108,6 +110,7 @@ class FusedLayer(Layer):
 
     def _receive(self, keys: Tensor, values: Tensor) -> Handle:
         if not self.is_initialized:
+            gpu.prepare(keys, values, self.storage_dtype, self.scheme)
             self.lazy_initialization(keys, values)
             if self.scales is not None:
                 self.scales = self.scales.to(keys.device)
@@ -121,6 +124,11 @@ class FusedLayer(Layer):
 
     def append(self, keys: Tensor, values: Tensor, real: Tensor | None) -> None:
         """Store new tokens. `real` [batch, newest positions] is false at padding, stored as zeros."""
+        if real is None and gpu.can_append(keys, values, self.storage_dtype):
+            self.key_rows.extend(keys, self.storage_dtype)
+            self.value_rows.extend(values, self.storage_dtype)
+            gpu.append_token(self.stored_rows(), keys, values)
+            return
         for kind, (buffer, states) in enumerate(((self.key_rows, keys), (self.value_rows, values))):
             if states.requires_grad:
                 states = states.detach()

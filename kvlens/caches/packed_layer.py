@@ -8,37 +8,32 @@ from torch import Tensor
 
 from kvlens.caches.buffer import Buffer
 from kvlens.caches.fused import FusedLayer
+from kvlens.kernels.gpu import checked as gpu
 from kvlens.kernels.hadamard import hadamard
 from kvlens.kernels.layout import Blocks
-from kvlens.kernels.quantize import quantize_keys, quantize_values
+from kvlens.kernels.quantize import Scheme
 from kvlens.units import ceil_div
 
 TOKENS_A_PASS = 1024  # bounds the quantizer's float32 temporaries on a long prompt
 
 
 @dataclass(frozen=True)
-class Recipe:
-    key_bits: int
-    value_bits: int
-    group: int
+class Recipe(Scheme):
     window: int
     sinks: int
-    keys_per_channel: bool
-    mixed: bool
-    rotate: bool
-    refit: bool
 
 
 class PackedLayer(FusedLayer):
     def __init__(self, recipe: Recipe, bucket: int) -> None:
         super().__init__(torch.float16, bucket)
-        self.recipe = recipe
+        self.recipe = self.scheme = recipe
         parts = ["key_codes", "key_grids", "value_codes", "value_grids", "spans"] + [
             "key_order"
         ] * recipe.mixed
         self.parts = {name: Buffer(ceil_div(bucket, recipe.group)) for name in parts}
         self.block_starts: list[int] = []  # `spans` on the host, so that a GPU is never waited for
         self.sinks: tuple[Tensor, Tensor, Tensor] | None = None  # keys, values, positions
+        self.known_sinks: range | None = None  # their positions, if no mask had a say in them
 
     def buffers(self) -> list[Buffer]:
         return [*super().buffers(), *self.parts.values()]
@@ -51,7 +46,9 @@ class PackedLayer(FusedLayer):
     def quantized_tokens(self) -> int:
         if self.sinks is None or not self.block_starts:
             return 0
-        exact_sinks = int((self.sinks[2][0] >= self.block_starts[0]).sum())
+        # Only a masked cache has to ask the device, and no step of decoding asks for this figure.
+        positions = self.sinks[2][0].tolist() if self.known_sinks is None else self.known_sinks
+        exact_sinks = sum(position >= self.block_starts[0] for position in positions)
         return self.held_tokens - self.key_rows.count - exact_sinks
 
     def steps_until_flush(self) -> int:
@@ -91,16 +88,16 @@ class PackedLayer(FusedLayer):
         ready = max(0, self.key_rows.count - self.recipe.window) // group * group
         if not ready:
             return
-        real = torch.ones(self.rows, self.key_rows.count, dtype=torch.bool, device=self.device)
+        real = None
         if (known := find_real()) is not None:
+            real = torch.ones(self.rows, self.key_rows.count, dtype=torch.bool, device=self.device)
             overlap = min(known.shape[1], real.shape[1])
             real[:, -overlap:] = known[:, -overlap:]
         for first in range(0, ready, TOKENS_A_PASS):
             part = slice(first, min(ready, first + TOKENS_A_PASS))
             position = self.cumulative_length - self.key_rows.count + first
-            self._quantize(
-                self.key_rows.data[:, :, part], self.value_rows.data[:, :, part], real[:, part], position
-            )
+            keys, values = self.key_rows.data[:, :, part], self.value_rows.data[:, :, part]
+            self._quantize(keys, values, None if real is None else real[:, part], position)
         self._drop_oldest_rows(ready)
 
     def _forget_expired(self) -> None:
@@ -114,30 +111,19 @@ class PackedLayer(FusedLayer):
         if rows_start < self.keep_from:
             self._drop_oldest_rows(self.keep_from - rows_start)
 
-    def _quantize(self, keys: Tensor, values: Tensor, real: Tensor, position: int) -> None:
-        recipe = self.recipe
-        counted = real & ~self._take_sinks(keys, values, real, position)
-        counted = counted.unflatten(1, (-1, recipe.group))[:, None]  # [batch, 1, blocks, group]
-        keys, values = (states.float().unflatten(2, (-1, recipe.group)) for states in (keys, values))
-        key_codes, key_grids, key_order = quantize_keys(
-            keys,
-            counted,
-            recipe.key_bits,
-            per_channel=recipe.keys_per_channel,
-            mixed=recipe.mixed,
-            refit=recipe.refit,
-        )
-        value_codes, value_grids = quantize_values(
-            values, counted, recipe.value_bits, rotation=self._rotation(), refit=recipe.refit
-        )
-        end = position + real.shape[1]
-        starts = torch.arange(position, end, recipe.group, dtype=torch.int32, device=self.device)
-        spans = torch.stack([starts, torch.full_like(starts, recipe.group)], dim=1)[None, None]
-        made = (key_codes, key_grids, value_codes, value_grids, spans, key_order)
-        for buffer, items in zip(self.parts.values(), made, strict=False):
-            if items is not None:
-                buffer.append(items)
-        self.block_starts += range(position, end, recipe.group)
+    def _quantize(self, keys: Tensor, values: Tensor, real: Tensor | None, position: int) -> None:
+        recipe, tokens, counted = self.recipe, keys.shape[2], real
+        if self.known_sinks is None:
+            if real is None:
+                real = torch.ones(self.rows, tokens, dtype=torch.bool, device=self.device)
+                if self.sinks is None and recipe.sinks <= tokens:
+                    self.known_sinks = range(position, position + recipe.sinks)
+            counted = real & ~self._take_sinks(keys, values, real, position)
+        quantize = gpu.quantizer(self.device, keys.shape[3], values.shape[3], recipe)
+        made = quantize(keys, values, counted, position, recipe)
+        for name, buffer in self.parts.items():
+            buffer.append(getattr(made, name))
+        self.block_starts += range(position, position + tokens, recipe.group)
 
     def _take_sinks(self, keys: Tensor, values: Tensor, real: Tensor, position: int) -> Tensor:
         """Copy each row's first real tokens aside, wherever its padding ends. Returns where they were."""
@@ -188,7 +174,9 @@ class PackedLayer(FusedLayer):
             if self.block_starts:
                 self.parts["spans"].used[0, 0, -1, 1] = length - self.block_starts[-1]
             self.sinks = (*self.sinks[:2], torch.where(self.sinks[2] < length, self.sinks[2], -1))
+            if self.known_sinks and self.known_sinks.stop > length:
+                self.known_sinks = None
 
     def clear(self) -> None:
         super().clear()
-        self.block_starts, self.sinks = [], None
+        self.block_starts, self.sinks, self.known_sinks = [], None, None

@@ -42,6 +42,11 @@ _WITHOUT_TORCH = ("torch", "numba", "gradio", "plotly")
 _ROUND_TRIP_TOKENS = 128  # enough for `packed` to quantize some
 _MAX_ERROR = 0.25  # 4 bits leave about 0.1 of a Gaussian's spread; scrambled codes leave more than 1
 
+_TRITON_FIX = (
+    "Triton comes with torch's CUDA build for Linux, and needs a C compiler and Python's headers "
+    "(apt-get install gcc python3-dev). Install what is missing, and delete ~/.triton/cache."
+)
+
 
 @dataclass(frozen=True)
 class Check:
@@ -201,6 +206,8 @@ def _kernel(device: Any) -> Check:
     from kvlens.kernels.attention import fused_kernel
 
     name, kernel = f"attention on {device}", fused_kernel(device)
+    if kernel.name == "triton" and (path := _packed_path(device)) != kernel.name:
+        return Check("kernels", name, "fail", f"{path}; results stay right, but come slower", _TRITON_FIX)
     if kernel.module is not None:
         return Check("kernels", name, "pass", f"{kernel.name}, which matched the torch path")
     if os.environ.get("KVLENS_KERNELS") == "torch":
@@ -208,9 +215,21 @@ def _kernel(device: Any) -> Check:
         return Check("kernels", name, "warn", detail, "Unset KVLENS_KERNELS for the fused kernel.")
     if kernel.name == "torch":
         return Check("kernels", name, "pass", "torch; there is no fused kernel for this device")
-    compiler = _pip("--upgrade", _requirement("numba" if device.type == "cpu" else "triton"))
-    fix = f"Delete {cache_folder() / 'kernels'}, then run: {compiler}"
+    if device.type == "cuda":
+        fix = _TRITON_FIX
+    else:
+        fix = f"Delete {cache_folder() / 'kernels'}, then run: {_pip('--upgrade', _requirement('numba'))}"
     return Check("kernels", name, "fail", f"{kernel.name}; results stay right, but come slower", fix)
+
+
+def _packed_path(device: Any) -> str:
+    """Triton compiles each variant apart, so try the one that most people will run."""
+    from kvlens.engines.devices import compute_dtype
+    from kvlens.kernels.attention import attend
+    from kvlens.kernels.examples import random_case
+
+    query, *stored = random_case(0, device, bits=(4, 4), dim=64, group=64)
+    return attend(query.to(compute_dtype(device)), *stored)[1]  # type: ignore[arg-type]
 
 
 def _version(name: str) -> str | None:

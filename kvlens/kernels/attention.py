@@ -14,6 +14,7 @@ from torch import Tensor
 from kvlens.errors import first_line
 from kvlens.kernels import attention_torch
 from kvlens.kernels.examples import Case, random_case
+from kvlens.kernels.gpu import checked as gpu
 from kvlens.kernels.layout import Blocks, Rows, Scoring
 
 _FUSED = {"cpu": ("numba", "kvlens.kernels.attention_cpu")}
@@ -23,13 +24,18 @@ _log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Kernel:
     name: str
-    module: Any = None  # offers `supports` and `attend`; None stands for the torch path
+    module: Any = None  # None stands for the torch path
 
 
 def attend(query: Tensor, rows: Rows, blocks: Blocks | None, scoring: Scoring) -> tuple[Tensor, str]:
-    """The output [batch, heads, queries, value_dim] in float32, and the name of the path that ran."""
+    """The output [batch, heads, queries, value_dim], and the name of the path that ran.
+
+    The output is float32, except that the GPU kernel writes it straight in the query's dtype.
+    """
     if query.shape[2] > 1:
         return attention_torch.attend(query, rows, blocks, scoring), "torch"
+    if gpu.serves(query.device):
+        return gpu.attend(query, rows, blocks, scoring)
     kernel = fused_kernel(query.device)
     if kernel.module is None:
         return attention_torch.attend(query, rows, blocks, scoring), kernel.name
@@ -42,6 +48,10 @@ def attend(query: Tensor, rows: Rows, blocks: Blocks | None, scoring: Scoring) -
 @cache
 def fused_kernel(device: torch.device) -> Kernel:
     """Compiles the device's kernel, or loads it from disk, and checks it."""
+    if gpu.serves(device):  # its simplest variant; each of the others is checked when it is first needed
+        indexed = torch.empty(0, device=device).device
+        fault = gpu.attention_fault(indexed, torch.float16, torch.float16, 64, 64, None)
+        return Kernel(f"torch ({fault})") if fault else Kernel(gpu.NAME, gpu)
     if device.type not in _FUSED or os.environ.get("KVLENS_KERNELS") == "torch":
         return Kernel("torch")
     name, module_name = _FUSED[device.type]

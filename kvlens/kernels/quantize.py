@@ -1,14 +1,40 @@
 """Keys and values to blocks of integer codes: x is stored as round((x - zero) / scale)."""
 
+from dataclasses import dataclass
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from kvlens.kernels.bitpack import pack
+from kvlens.kernels.hadamard import hadamard
 from kvlens.kernels.layout import key_tiers
 
 HALF_MAX = torch.finfo(torch.float16).max
 SMALLEST_SCALE = 2.0**-24  # float16's smallest step
 REFITS = 2
+
+
+@dataclass(frozen=True)
+class Scheme:
+    key_bits: int
+    value_bits: int
+    group: int
+    keys_per_channel: bool
+    mixed: bool
+    rotate: bool
+    refit: bool
+
+
+class Coded(NamedTuple):
+    """New blocks. `layout.Blocks` gives the shapes."""
+
+    key_codes: Tensor
+    key_grids: Tensor
+    value_codes: Tensor
+    value_grids: Tensor
+    spans: Tensor
+    key_order: Tensor | None
 
 
 def quantize(x: Tensor, levels: Tensor | int, counted: Tensor, refit: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -76,6 +102,33 @@ def quantize_values(
         values = (values @ rotation).clamp_(-HALF_MAX, HALF_MAX)
     codes, scale, zero = quantize(values, 2**bits - 1, counted[..., None], refit)
     return pack(codes, bits), torch.cat([scale, zero], -1).mT
+
+
+def quantize_blocks(
+    keys: Tensor, values: Tensor, counted: Tensor | None, position: int, scheme: Scheme
+) -> Coded:
+    """keys and values [batch, kv_heads, tokens, dim], from `position` on, in whole blocks.
+
+    `counted` [batch, tokens] marks the tokens that shape the grids; None stands for all.
+    """
+    (batch, _, tokens, value_dim), group, device = values.shape, scheme.group, values.device
+    if counted is None:
+        counted = torch.ones(batch, tokens, dtype=torch.bool, device=device)
+    counted = counted.unflatten(1, (-1, group))[:, None]  # [batch, 1, blocks, group]
+    keys, values = (states.float().unflatten(2, (-1, group)) for states in (keys, values))
+    key_codes, key_grids, key_order = quantize_keys(
+        keys,
+        counted,
+        scheme.key_bits,
+        per_channel=scheme.keys_per_channel,
+        mixed=scheme.mixed,
+        refit=scheme.refit,
+    )
+    rotation = hadamard(value_dim, device) if scheme.rotate else None
+    coded_values = quantize_values(values, counted, scheme.value_bits, rotation=rotation, refit=scheme.refit)
+    starts = torch.arange(position, position + tokens, group, dtype=torch.int32, device=device)
+    spans = torch.stack([starts, torch.full_like(starts, group)], dim=1)[None, None]
+    return Coded(key_codes, key_grids, *coded_values, spans, key_order)
 
 
 def to_half(x: Tensor) -> Tensor:

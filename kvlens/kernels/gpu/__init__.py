@@ -1,0 +1,1 @@
+"""Triton kernels for CUDA devices. Come in through `checked`, which imports Triton only when it is needed."""
