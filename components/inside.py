@@ -20,6 +20,7 @@ from .theme import QUIET, panel
 
 _TITLE = "Inside the cache"
 _INTRODUCTION = "Press Look inside to see a prompt's real keys and values, and what a cache keeps of them."
+_OUT_OF_DATE = "Compare now has another model or prompt than this. Press Look inside to see that one."
 _HINT = """
 <p class="aside">The real keys and values of the <b>model and prompt chosen under Compare</b>, beside what a
 cache keeps of them. Change a setting to look elsewhere.</p>
@@ -27,7 +28,7 @@ cache keeps of them. Change a setting to look elsewhere.</p>
 
 
 class InsideView(RunView):
-    def __init__(self, services: Services) -> None:
+    def __init__(self, services: Services, tab: gr.Tab) -> None:
         super().__init__(services, "inside")
         opening, recorded = opening_inside(), _recorded()
         last_layer, last_head = _last_indices(recorded) if recorded else (opening.layer, opening.head)
@@ -53,6 +54,7 @@ class InsideView(RunView):
         changes = [self._cache.input, self._layer.release, self._head.release]
         gr.on(changes, self._follow, inputs | {self.visit}, outputs, trigger_mode="always_last", **QUIET)
         self.ended.then(self._catch_up, inputs | {self.visit}, outputs, **QUIET)
+        tab.select(self._mind_compare, inputs | {self.visit}, self.notice, **QUIET)
 
     def _order(self, values: Values) -> Task:
         model, prompt, raw = self.services.page.model_and_prompt(values)
@@ -69,6 +71,18 @@ class InsideView(RunView):
         is_preset = any(prompt == preset.text for preset in presets.prompts())
         return Task(inside, settings, shared=is_preset and not parse_spec(settings.cache).files)
 
+    def _mind_compare(self, values: Values) -> str | Updates:
+        """Says so if the run on show is of something else. Running unasked might download a model."""
+        visit = values[self.visit]
+        if visit.feed or not isinstance(shown := visit.run or self._recorded, InsideRun):
+            return gr.skip()
+        try:
+            chosen = self.services.page.model_and_prompt(values)
+        except InputError as error:
+            return notices.error(str(error))
+        is_current = chosen == (shown.settings.model, shown.settings.prompt, shown.settings.raw)
+        return "" if is_current else notices.note(_OUT_OF_DATE)
+
     def _follow(self, values: Values) -> Updates:
         """A change starts a run, unless one is under way: `_catch_up` then sees to it."""
         visit = values[self.visit]
@@ -83,8 +97,9 @@ class InsideView(RunView):
     def _catch_up(self, values: Values) -> Updates:
         """After a run: follow what was changed meanwhile, or else fit the sliders to its model."""
         visit = values[self.visit]
-        feed, visit.feed = visit.feed, None
-        run = feed.job.state.run if feed else None
+        if not visit.feed or not visit.feed.job.state.finished:
+            return gr.skip()
+        run, visit.feed = visit.feed.job.state.run, None
         if not isinstance(run, InsideRun):
             return gr.skip()
         if (followed := self._follow(values)) != gr.skip():

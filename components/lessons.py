@@ -158,7 +158,7 @@ class LessonView(RunView):
     def _draw(self, visit: Visit, state: JobState) -> Frame:
         assert isinstance(visit, LessonVisit)
         if visit.task is None:  # the student has turned to something else
-            return {}
+            return {self._notice_name: ""}
         frame = super()._draw(visit, state)
         if state.error:
             frame[self._notice_name] += notices.note(_FAILED)
@@ -173,4 +173,5 @@ def _choices(lesson: Lesson) -> list[str]:
 
 def _brief(lesson: Lesson) -> str:
     text = "".join(f"<p>{escape(paragraph)}</p>" for paragraph in paragraphs(lesson.introduction))
+    text += f'<p class="aside">The model is {escape(lesson.model)}.</p>'
     return f"<h2>{escape(lesson.title)}</h2>{text}<h3>Predict: {escape(lesson.question)}</h3>"

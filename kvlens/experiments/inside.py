@@ -26,7 +26,7 @@ from kvlens.runs import Progress, Watch, ignore
 from kvlens.runs.inside import Attended, Attention, ByteShares, InsideRun, InsideSettings, LayerError, States
 from kvlens.units import ceil_div, format_bytes
 
-OLDEST_SHOWN, NEWEST_SHOWN = 48, 16  # tokens: the sink is at one end, and an exact window at the other
+OLDEST_SHOWN, NEWEST_SHOWN = 36, 12  # tokens: the sink is at one end, and an exact window at the other
 MOST_ATTENTION_POINTS = 1024
 TOP_TOKENS = 8
 
@@ -172,7 +172,9 @@ def _store(
         raise InputError(
             f"Layer {shape.index} holds numbers that are not finite. Try another cache or model."
         )
-    return Stored(backend, layer, original, restored, len(prefill.token_ids) - held, quantized), shares
+    largest = tuple(float(states.abs().max()) for states in pairs[0])
+    start = len(prefill.token_ids) - held
+    return Stored(backend, layer, original, restored, start, quantized, largest), shares
 
 
 def _read_back(layer: Layer, exact: Layer) -> tuple[Tensor, ...]:

@@ -1,15 +1,19 @@
 """A real token's queries, and where they put their attention."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from kvlens.engines import Engine, Prefill
+
+_LISTENING = "kvlens_listening"
+_PLAIN = "kvlens_eager"  # the bridge, which hands tensors to the model's own plain attention
 
 
 @dataclass(frozen=True)
@@ -17,48 +21,56 @@ class Queries:
     """What one layer's attention was given for one new token, apart from the cached keys."""
 
     queries: Tensor  # [heads, key_dim]
+    own_key: Tensor  # [kv_heads, 1, key_dim]: a token also attends to itself
     scale: float
-    own_key: Tensor  # [heads or kv_heads, key_dim]: a token also attends to itself
+    softcap: float | None
     bias: Tensor | None  # [heads or 1, tokens + 1]: the mask, and any bias by distance
 
     def weights(self, keys: Tensor) -> Tensor:
         """keys [kv_heads, the newest tokens, key_dim] -> [heads, those tokens + 1]."""
+        keys = torch.cat([keys, self.own_key], dim=1)
         kv_heads, tokens, key_dim = keys.shape
-        cached = (self.queries.view(kv_heads, -1, key_dim) @ keys.mT).flatten(0, 1)
-        own = (self.queries.view(len(self.own_key), -1, key_dim) @ self.own_key[:, :, None]).flatten(0, 1)
-        scores = torch.cat([cached, own], dim=1) * self.scale
-        return (scores if self.bias is None else scores + self.bias[:, -tokens - 1 :]).softmax(-1)
-
-
-class _Listener(TorchFunctionMode):
-    """Overhears scaled dot-product attention. Unlike the bridge, it also hears models such as Falcon."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.heard: list[Queries] = []
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if func is torch.nn.functional.scaled_dot_product_attention:
-            given = dict(zip(("query", "key", "value", "attn_mask"), args, strict=False)) | (kwargs or {})
-            query, mask = given["query"][0, :, -1].float().cpu(), given.get("attn_mask")
-            if mask is not None:
-                mask = mask[0, :, -1].cpu()
-                mask = torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask.float()
-            scale = given.get("scale") or query.shape[-1] ** -0.5
-            own_key = given["key"][0, :, -1].to("cpu", torch.float32, copy=True)
-            self.heard.append(Queries(query.contiguous(), scale, own_key, mask))
-        return func(*args, **(kwargs or {}))
+        scores = (self.queries.view(kv_heads, -1, key_dim) @ keys.mT).flatten(0, 1) * self.scale
+        if self.softcap:
+            scores = torch.tanh(scores / self.softcap) * self.softcap
+        return (scores if self.bias is None else scores + self.bias[:, -tokens:]).softmax(-1)
 
 
 def first_queries(engine: Engine, prefill: Prefill) -> dict[int, Queries]:
     """By layer, those of the first new token. Empty if the model computes attention in a way of its own."""
-    with _Listener() as listener:
-        # transformers' pass, whatever the engine: a compiled step has no such call to overhear.
+    heard: list[Queries] = []
+
+    def listen(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
+        biases = [
+            part[0, :, -1].float().cpu() for part in (mask, options.get("position_bias")) if part is not None
+        ]
+        if options.get("s_aux") is None:  # a learned sink takes a share that no token has
+            heard.append(
+                Queries(
+                    query[0, :, -1].float().cpu().contiguous(),
+                    key[0, :, -1:].to("cpu", torch.float32, copy=True),
+                    options.get("scaling") or query.shape[-1] ** -0.5,
+                    options.get("softcap"),
+                    sum(biases[1:], biases[0]) if biases else None,
+                )
+            )
+        return ALL_ATTENTION_FUNCTIONS[_PLAIN](module, query, key, value, mask, **options)
+
+    AttentionInterface.register(_LISTENING, listen)
+    AttentionMaskInterface.register(_LISTENING, ALL_MASK_ATTENTION_FUNCTIONS[_PLAIN])
+    config = engine.model.config.get_text_config(decoder=True)
+    original, config._attn_implementation = config._attn_implementation, _LISTENING
+    try:  # transformers' pass, whatever the engine: a compiled step calls no attention function
         Engine.step(engine, prefill.logits.argmax()[None], copy.deepcopy(prefill.cache))
-    layers = [shape.index for shape in engine.geometry.attention_layers]
-    return dict(zip(layers, listener.heard, strict=False)) if len(listener.heard) >= len(layers) else {}
+        shapes = engine.geometry.attention_layers
+        queries = dict(zip(shapes, heard[: len(shapes)], strict=True))
+    except Exception:  # attention code of a model's own can object in any way, or never call ours
+        return {}
+    finally:
+        config._attn_implementation = original
+        heard.clear()  # the registry holds on to `listen`
+    fits = all(asked.own_key.shape == (at.kv_heads, 1, at.key_dim) for at, asked in queries.items())
+    return {shape.index: asked for shape, asked in queries.items()} if fits else {}
 
 
 def moved(exact: Tensor, quantized: Tensor) -> Tensor:

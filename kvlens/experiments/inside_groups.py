@@ -32,6 +32,7 @@ class Stored:
     restored: tuple[Tensor, ...]  # as attention reads them
     start: int  # the position of the oldest token held
     quantized_tokens: int
+    largest: tuple[float, ...]  # over the whole prompt, also before a sliding window
 
 
 def group_of(stored: Stored, kind: int, head: int) -> Group | None:
@@ -122,7 +123,7 @@ def _float_group(
         dtype, scale = layer.storage_dtype, 1.0 if layer.scales is None else float(layer.scales[kind, head])
     else:  # transformers gives the layer's largest number the largest code
         dtype = torch.float8_e4m3fn
-        scale = float(stored.restored[kind].abs().max()) / torch.finfo(dtype).max
+        scale = stored.largest[kind] / torch.finfo(dtype).max
     exact, restored = stored.exact[kind][head, token], stored.restored[kind][head, token]
     levels = torch.arange(256, dtype=torch.uint8).view(dtype).float() * scale
     levels = levels[(levels >= restored.min() - 1e-2 * restored.min().abs())]

@@ -24,8 +24,8 @@ def report(run: InsideRun) -> Report:
     settings = run.settings
     blocks: list[Block] = [
         Text(_subject(run)),
-        *_heatmaps(run, run.keys, "Keys", "what a later token searches for"),
-        *_heatmaps(run, run.values, "Values", "what it takes from the tokens that it finds"),
+        *_heatmaps(run, run.keys, "Keys", "what later tokens search through"),
+        *_heatmaps(run, run.values, "Values", "what they take from the tokens that they find"),
         *_groups(run),
         *_attention(run),
         *_layers(run),
@@ -79,9 +79,8 @@ def _heatmaps(run: InsideRun, states: States, name: str, meaning: str) -> list[B
     else:
         text += f"No channel stands out: the largest is {times(ratio)} the median one. "
     if _has_sink(run):
-        text += (
-            f"The first column is the sink, whose {noun} is {times(states.first_token_size)} the usual size."
-        )
+        text += "The first token, drawn wider, is a sink (see Attention, below): "
+        text += f"its {noun} is {times(states.first_token_size)} the usual size."
     real, copy, error = figures.heatmaps(run, states, largest if has_outlier else None, _has_sink(run))
     return [
         Text(text.strip(), f"{name}: {meaning}"),
@@ -111,7 +110,7 @@ def _groups(run: InsideRun) -> list[Block]:
         return []
     text = (
         "A cache stores each number as the code of the nearest level. A group of numbers shares one set of "
-        "levels, which has to reach its extremes: an outlier in the group leaves fewer levels for the rest."
+        "levels, so an outlier in the group either spreads them thin for the rest, or is itself cut short."
     )
     return [Text(text, "Snapping to levels"), *charts]
 

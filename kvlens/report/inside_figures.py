@@ -11,6 +11,7 @@ from kvlens.units import KIB, MIB
 
 ERROR_GAIN = 5  # the same for every cache, so that a paler picture always means a smaller error
 SATURATED_SHARE = 0.02  # of a heatmap's numbers, which lie beyond the ends of its colour scale
+SINK_COLUMNS = 4  # one column among fifty is easily missed
 REAL, STORED = REFERENCE_COLOUR, lane_colour(1)
 _SIGNED = [[0, "#053061"], [0.25, "#4393c3"], [0.5, "#f7f7f7"], [0.75, "#d6604d"], [1, "#67001f"]]
 _PART_COLOURS = (STORED, lane_colour(2), lane_colour(3), lane_colour(4), lane_colour(5))
@@ -35,26 +36,35 @@ def heatmaps(run: InsideRun, states: States, outlier: int | None, has_sink: bool
         [float(f"{number + error:.4g}") for number, error in zip(*channel, strict=True)]
         for channel in zip(states.exact, states.error, strict=True)
     ]
-    real = _heatmap(run, states.exact, limit)
+    columns = [0] * (SINK_COLUMNS - 1) * has_sink + list(range(len(run.positions)))
+    real = _heatmap(run, columns, states.exact, limit)
     notes = real["layout"]["annotations"] = []
+    middle = len(states.exact) / 2
+    is_high = outlier is None or outlier > middle
     if outlier is not None:
-        towards_middle = 30 if outlier > len(states.exact) / 2 else -30
-        where = {"x": len(run.positions) * 0.6, "y": outlier, "ax": 0, "ay": towards_middle}
+        where = {"x": len(columns) * 0.5, "y": outlier, "ax": 0, "ay": 30 if is_high else -30}
         notes.append(_NOTE | where | {"text": "outlier channel"})
     if has_sink:
-        row = len(states.exact) * (0.12 if outlier is None or outlier > len(states.exact) / 2 else 0.88)
-        notes.append(_NOTE | {"x": 0.5, "y": row, "ax": 55, "ay": 0, "text": "sink token"})
-    return [real, _heatmap(run, stored, limit), _heatmap(run, states.error, limit / ERROR_GAIN)]
+        where = {"x": SINK_COLUMNS - 0.5, "y": middle * (0.3 if is_high else 1.7), "ax": 55, "ay": 0}
+        notes.append(_NOTE | where | {"text": "sink token"})
+    error = _heatmap(run, columns, states.error, limit / ERROR_GAIN)
+    return [real, _heatmap(run, columns, stored, limit), error]
 
 
-def _heatmap(run: InsideRun, numbers: Sequence[Sequence[float]], limit: float) -> Figure:
-    positions = run.positions
-    cuts = [at for at in range(1, len(positions)) if positions[at] != positions[at - 1] + 1]
-    ticks = sorted({*range(0, len(positions) - 6, 16), len(positions) - 1})
+def _heatmap(run: InsideRun, columns: list[int], numbers: Sequence[Sequence[float]], limit: float) -> Figure:
+    """`columns` index the shown tokens; one that comes several times is drawn that much wider."""
+    positions = [run.positions[at] for at in columns]
+    cuts = [at for at in range(1, len(columns)) if positions[at] > positions[at - 1] + 1]
+    ticks = sorted({*range(0, len(columns) - 8, 12), len(columns) - 1})
+    # Plotly would merge equal labels, so a repeat gets spaces.
+    labels = [
+        _label(run.positions[token], run.tokens[token]) + " " * columns[:at].count(token)
+        for at, token in enumerate(columns)
+    ]
     trace = {
         "type": "heatmap",
-        "z": numbers,
-        "x": [_label(*column) for column in zip(positions, run.tokens, strict=True)],
+        "z": [[channel[at] for at in columns] for channel in numbers],
+        "x": labels,
         "zmin": -limit,
         "zmax": limit,
         "colorscale": _SIGNED,
@@ -62,10 +72,10 @@ def _heatmap(run: InsideRun, numbers: Sequence[Sequence[float]], limit: float) -
         "hovertemplate": "token %{x}<br>channel %{y}: %{z}<extra></extra>",
     }
     xaxis = {"type": "category", "tickvals": ticks, "ticktext": [str(positions[at]) for at in ticks]}
-    xaxis |= {"tickangle": 0, "range": [-0.5, len(positions) - 0.5]}
+    xaxis |= {"tickangle": 0, "range": [-0.5, len(columns) - 0.5]}
     cut = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"color": "#172033", "width": 2}}
     layout = {
-        "xaxis": xaxis | {"title": {"text": "token" + " (│ marks a cut)" * bool(cuts)}},
+        "xaxis": xaxis | {"title": {"text": "token" + " (the line marks a gap)" * bool(cuts)}},
         "yaxis": {"title": {"text": "channel"}, "range": [-0.5, len(numbers) - 0.5]},
         "shapes": [cut | {"x0": at - 0.5, "x1": at - 0.5} for at in cuts],
     }
@@ -154,7 +164,7 @@ def _by_layer(run: InsideRun, series: Sequence[tuple[str, Sequence[float | None]
         {"name": name, "x": layers, "y": shares, "mode": "lines+markers", "line": {"color": colour}}
         for name, shares, colour in series
     ]
-    xaxis = {"title": {"text": "layer (╎ the one above)"}, "tickformat": "d"}
+    xaxis = {"title": {"text": "layer (dashed: the one shown above)"}, "tickformat": "d"}
     layout = _lines_layout(xaxis, {"rangemode": "tozero", "tickformat": ".2~%", "hoverformat": ".2%"})
     chosen = {"x0": run.settings.layer, "x1": run.settings.layer, "yref": "paper", "y0": 0, "y1": 1}
     layout["shapes"] = [chosen | {"type": "line", "line": {"color": REAL, "width": 1, "dash": "dash"}}]

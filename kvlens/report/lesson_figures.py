@@ -56,11 +56,11 @@ class Reading:
 
     def _select(self, items: Any, selector: str) -> Any:
         """An index, a slice, or the item that has this text in a field, as a lane has its spec."""
+        if isinstance(named := self.values.get(selector), str):
+            selector = named
         try:
             ends = [int(self.values.get(end, end)) if end else None for end in selector.split(":")]
         except ValueError:
-            if isinstance(items, dict):
-                return items[selector]
             return [item for item in items if isinstance(item, dict) and selector in item.values()][0]  # noqa: RUF015
         return items[ends[0]] if len(ends) == 1 else items[slice(*ends)]
 
@@ -90,7 +90,7 @@ class Reading:
         if unit == "times" and value >= 10:
             return f"{value:,.0f}×"
         writers = {"nats": nats, "percent": percent, "times": times, "bytes": format_bytes}
-        return writers[unit](value) if unit in writers else str(value)
+        return writers[unit](value) if unit in writers else value.strip()
 
     def spelled_out(self, claim: str) -> str:
         """The claim, and the figures that this run puts into it."""

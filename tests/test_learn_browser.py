@@ -1,0 +1,85 @@
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from components.lessons import RECORDED, LessonView, LessonVisit, lesson_task
+from components.services import Services
+from kvlens import presets
+from kvlens.errors import InputError
+from kvlens.runner import JobState
+from kvlens.runs import Progress
+from tests.browser import SLOW, button, choose
+
+
+def test_a_lessons_task_is_the_same_for_all_and_keeps_to_the_menu():
+    services = Services(local=False)
+    assert lesson_task(services, "bits").identity == lesson_task(services, " BITS").identity is not None
+    with pytest.raises(InputError, match="only the models in its menu"):
+        lesson_task(Services(local=False, models=presets.models()[1:]), "bits")
+
+
+def test_waiting_or_failing_points_to_the_recorded_run():
+    import gradio as gr
+
+    services = Services(local=False)
+    with gr.Blocks():
+        view = LessonView(services)
+    task, queued = lesson_task(services, "bits"), JobState(Progress("Number 3 in the queue"))
+    for state, had_to_wait, points in [
+        (queued, True, True),
+        (queued, False, False),
+        (JobState(error="No GPU for this run.", finished=True), False, True),
+    ]:
+        frame = view._draw(LessonVisit(task=task, had_to_wait=had_to_wait), state)
+        assert (RECORDED in frame["lesson-notice"]) == points
+
+
+@pytest.mark.browser
+@pytest.mark.real_model
+def test_a_student_follows_a_link_predicts_and_runs(page, address):
+    page.goto(f"{address}?lesson=keys")
+    brief, report = page.locator("#lesson-brief"), page.locator("#lesson-report")
+    expect(brief.locator("h2")).to_have_text("Keys are not values")
+    page.get_by_label("2-bit values do.").check()
+    button(page, RECORDED).click()
+    expect(report.locator("h2")).to_have_text("It turned out otherwise")
+    expect(report.locator("header p")).to_have_text(re.compile("Recorded run Measured on .+"))
+    expect(report.locator(".bars .point")).to_have_count(6)
+
+    button(page, "Run the lesson").click()  # and thinks better of it
+    expect(page.locator("#lesson-notice .busy")).to_be_visible()
+    page.get_by_label("1. Why the cache outgrows the weights").check()
+    expect(brief.locator("h2")).to_have_text("Why the cache outgrows the weights")
+    expect(button(page, "Run the lesson")).to_be_enabled()
+    expect(report.locator(".report")).to_have_count(0)
+    expect(page.locator("#lesson-notice .notice")).to_have_count(0)
+
+    page.get_by_label("About twenty.").check()
+    button(page, "Run the lesson").click()
+    expect(report.locator("h2")).to_have_text("Your prediction held", **SLOW)
+    expect(report.locator(".badge")).to_have_text("Done")
+    expect(report).to_contain_text("The lines cross at 17.4 conversations")
+
+
+@pytest.mark.browser
+def test_inside_opens_on_a_recording_and_follows_compare(page, tiny_folder):
+    model = page.get_by_label("Model", exact=True)
+    model.fill(tiny_folder)
+    model.press("Enter")
+    page.get_by_label("Prompt text", exact=True).fill("<b>Bees</b> keep warm. " * 8)
+    page.get_by_role("tab", name="Learn").click()
+    page.get_by_role("tab", name="Inside the cache").click()
+    report = page.locator("#inside-report")
+    expect(report.locator(".badge")).to_have_text("Recorded run")
+    expect(report.locator(".hm image")).to_have_count(6)
+    expect(page.locator("#inside-notice")).to_contain_text("Compare now has another model or prompt")
+
+    choose(page, "Cache to look into", "packed:2")
+    expect(report.locator("h2")).to_have_text("Inside packed:2: layer 1, head 3", **SLOW)
+    expect(report).to_contain_text(f"{tiny_folder} has read “<b>Bees</b> keep warm.")
+    layer = page.get_by_label("number input for Layer")
+    expect(layer).to_have_value("1")  # the last of this model's two
+    layer.fill("0")
+    layer.blur()
+    expect(report.locator("h2")).to_have_text("Inside packed:2: layer 0, head 3")
