@@ -73,7 +73,7 @@ class SweepView:
         )
         with gr.Row():
             self._open = gr.UploadButton("Upload a prompt set", size="sm", min_width=120)
-            self._forget = gr.Button("Use the shipped passages", size="sm", min_width=120, visible=False)
+            self._forget = gr.Button("Use shipped ones", size="sm", min_width=120, visible=False)
         self._source = panel(notices.note(_SHIPPED), elem_id="sweep-source", elem_classes="notice-line")
         with gr.Row():
             self._count = gr.Number(USUAL_PROMPTS, label="Prompts to score", precision=0, min_width=70)

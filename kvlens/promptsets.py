@@ -206,12 +206,14 @@ def _guess_delimiter(text: str, delimiters: str) -> str:
 def _longest_column(rows: list[_Row], width: int) -> int:
     sizes = [sum(len(cells[at]) for _, cells in rows if at < len(cells)) for at in range(width)]
     ranked = sorted(sizes, reverse=True)
-    if width > 1 and ranked[0] < 2 * ranked[1]:
+    longest = sizes.index(ranked[0])
+    labels = sum(bool(_NAME.fullmatch(cells[longest].strip())) for _, cells in rows if longest < len(cells))
+    if width > 1 and (ranked[0] < 2 * ranked[1] or labels == len(rows)):
         raise InputError(
-            f"more than one column could hold the prompts (line {rows[0][0]} has {_listed(rows[0][1])}). "
+            f"no one column clearly holds the prompts (line {rows[0][0]} has {_listed(rows[0][1])}). "
             "Choose the column by its name or number."
         )
-    return sizes.index(ranked[0])
+    return longest
 
 
 def _starts_with_header(rows: list[_Row], column: int) -> bool:

@@ -62,7 +62,7 @@ def test_a_column_by_name_or_number(read):
     text = table([["english", "french"], ["Good day.", "Bonjour."], ["Thanks.", "Merci bien."]])
     assert read("set.csv", text, column="French") == ["Bonjour.", "Merci bien."]
     assert read("set.csv", text, column="1") == ["Good day.", "Thanks."]
-    with pytest.raises(InputError, match=r"more than one column.*'english', 'french'"):
+    with pytest.raises(InputError, match=r"no one column.*'english', 'french'"):
         read("set.csv", text)
 
 
@@ -107,6 +107,7 @@ def test_text_files(read):
     [
         ("set.txt", " \n\n", {}, "holds no prompts"),
         ("set.csv", "", {}, "holds no prompts"),
+        ("set.csv", "id,topic\n1,travel\n2,science\n", {}, "no one column"),
         ("set.csv", "id,prompt\n", {}, "holds no prompts"),
         ("set.csv", 'id,prompt\n1,"a\nb"\n2,Well, no.\n', {}, "line 4 has 3 cells"),
         ("set.csv", 'id,prompt\n1,Fine.\n2,"Never closed\n3,Lost.\n', {}, "line 3 do not pair up"),

@@ -11,6 +11,7 @@ from kvlens.errors import InputError
 from kvlens.report.document import Chart, Table
 from kvlens.report.export import FORMATS
 from kvlens.report.sweep import report
+from kvlens.report.sweep_chart import front_figure
 from kvlens.runs import Environment, load_run
 from kvlens.runs.sweep import SweepRun, SweepSettings
 from kvlens.runs.sweep_rows import Estimate, Figures, Row, Speed
@@ -106,6 +107,12 @@ def test_the_report_gives_reasons_and_flags():
     assert widths.rows == [["4-bit keys", "0.009 at 4.00 bits"], ["2-bit keys", "0.05 at 3.00 bits"]]
     record = list(csv.DictReader(io.StringIO(FORMATS[".csv"](RUN))))[6]
     assert (record["cache"], record["kl_mean"], record["hardware"]) == ("llamacpp:8", "0.0001", "A chip")
+
+
+def test_a_small_dot_under_a_large_one_is_labelled_too():
+    slow = row("fp8", 8.0002, 0.021).model_copy(update={"speed": RUN.rows[0].speed})
+    figure = front_figure(RUN.model_copy(update={"rows": [*RUN.rows, slow]}))
+    assert {"fp8", "fp8,scales=unit"} <= {text for trace in figure["data"][1:] for text in trace["text"]}
 
 
 def test_the_chart():

@@ -34,8 +34,9 @@ def report(run: SweepRun) -> Report:
         blocks += [*_recommendation(run), _divergence_table(run, scored), _prediction_table(scored)]
         blocks += _width_tables(run.rows)
     blocks += _speed(run, [row for row, _ in scored])
-    if deployed := [[row.cache, row.runtime, row.flags] for row in run.rows if row.runtime and row.quantizes]:
-        blocks.append(Table(["cache", "runtime", "selected by"], deployed, "Where each cache can be had"))
+    elsewhere = [row for row in run.rows if row.runtime != "transformers" and row.quantizes]
+    if deployed := [[row.cache, row.runtime, row.flags] for row in elsewhere if row.runtime]:
+        blocks.append(Table(["cache", "runtime", "flags"], deployed, "In llama.cpp and vLLM"))
         blocks.append(Text(_CARRIES_OVER, aside=True))
     blocks += [Text(note, aside=True) for note in (*_row_notes(run), _method(run))]
     return Report(f"Sweep on {run.settings.model}", blocks, [_record(run, row) for row in run.rows])
@@ -104,13 +105,14 @@ def _divergence_table(run: SweepRun, scored: list[tuple[Row, Figures]]) -> Table
         [
             short_spec(row.cache) + " *" * (row.cache in front),
             f"{figures.bits_per_value:.2f}",
-            "nothing quantized" if row.is_flattered else _with_interval(figures.kl_mean, nats),
+            "nothing quantized" if row.is_flattered else nats(figures.kl_mean.value),
+            _interval(figures.kl_mean, lambda kl: nats(float(f"{kl:.2g}"))) or MISSING,
             *map(nats, (figures.kl_median, figures.kl_p99, figures.kl_max)),
             *[str(figures.prompts)] * is_partial,
         ]
         for row, figures in scored
     ]
-    headers = ["cache", "bits per value", "mean (95% interval)", "median", "99th percentile", "maximum"]
+    headers = ["cache", "bits per value", "mean", "95% interval", "median", "99th pct.", "max."]
     return Table(
         headers + ["prompts"] * is_partial, cells, "KL from the reference, nats (* on the Pareto front)"
     )
@@ -130,7 +132,7 @@ def _prediction_table(scored: list[tuple[Row, Figures]]) -> Table:
         for row, figures in scored
         if row.cache != REFERENCE
     ]
-    title = "Predicting the true next token"
+    title = "Predicting the true next token, with 95% intervals"
     title += "".join(
         f" (the reference's perplexity is {figures.perplexity:.4g})"
         for row, figures in scored
@@ -232,10 +234,14 @@ def _record(run: SweepRun, row: Row) -> dict[str, Cell]:
     return record | {"prompt_tokens": run.prompt_tokens, "scored_tokens": run.scored_tokens}
 
 
+def _interval(estimate: Estimate, written: Callable[[float], str]) -> str:
+    low, high = estimate.interval or (0, 0)
+    return f"{written(low)} to {written(high)}" if low != high else ""
+
+
 def _with_interval(estimate: Estimate, written: Callable[[float], str]) -> str:
-    if estimate.interval is None or estimate.interval[0] == estimate.interval[1]:
-        return written(estimate.value)
-    return f"{written(estimate.value)} ({written(estimate.interval[0])} to {written(estimate.interval[1])})"
+    interval = _interval(estimate, written)
+    return written(estimate.value) + f" ({interval})" * bool(interval)
 
 
 def _fine_percent(share: float) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from html import escape
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from kvlens.report.document import Figure
@@ -12,18 +13,18 @@ from kvlens.runs.sweep_rows import REFERENCE, Row, pareto_front
 HEIGHT = 470  # pixels
 KL_FLOOR = 1e-8  # a logarithmic axis has no zero
 _PLOT_SIZE = (820, HEIGHT - 70)  # about what the axes get, for keeping labels apart
-_CHARACTER, _LINE, _LONGEST_LABEL = 6.2, 13, 24
+_CHARACTER, _LINE, _LONGEST_LABEL = 6.4, 13, 24
 _COLOURS = dict(zip(("quanto", "packed", "hqq", "llamacpp", "fp8"), LANE_COLOURS, strict=False))
-_TICKS = [1, 1.5, 2, 2.5, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32, 48, 64]
+_TICKS = [1, 1.5, 2, 2.5, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64]
 _PLACES = {  # of a label: which way it lies from its point
     "middle right": (1, 0),
     "middle left": (-1, 0),
-    "top center": (0, -1),
-    "bottom center": (0, 1),
-    "top right": (1, -1),
     "bottom left": (-1, 1),
+    "top right": (1, -1),
     "bottom right": (1, 1),
     "top left": (-1, -1),
+    "top center": (0, -1),
+    "bottom center": (0, 1),
 }
 
 
@@ -44,7 +45,7 @@ def front_figure(run: SweepRun) -> Figure:
     rows = [row for row in run.rows if row.figures and row.cache != REFERENCE]
     front, limit = pareto_front(rows), run.settings.kl_limit
     points = {row.cache: _point(row) for row in rows}
-    x_range = _log_range([bits for bits, _ in points.values()] or [2, 16], 0.07)
+    x_range = _log_range([bits for bits, _ in points.values()] or [2, 16], 0.09)
     y_range = _log_range([limit, *(kl for _, kl in points.values())], 0.5)
     fastest = max((row.speed.decode_tokens_per_s for row in rows if row.speed), default=0)
     sizes = {
@@ -138,7 +139,7 @@ def _dots(rows: list[Row], sizes: dict[str, float], places: dict[str, str]) -> d
         },
         "text": [_escaped(_label(row.cache)) if row.cache in places else "" for row in rows],
         "textposition": [places.get(row.cache, "middle right") for row in rows],
-        "textfont": {"size": 11.5},
+        "textfont": {"size": 12},
         "cliponaxis": False,
         "customdata": [[row.cache] for row in rows],
         "hovertext": list(map(_hover, rows)),
@@ -146,17 +147,22 @@ def _dots(rows: list[Row], sizes: dict[str, float], places: dict[str, str]) -> d
     }
 
 
-def _place_labels(dots: dict[str, _Box], first: list[str]) -> dict[str, str]:
+def _place_labels(dots: dict[str, _Box], front: list[str]) -> dict[str, str]:
     """Each label takes the first free side of its point. One that finds none is left to the pointer."""
-    taken, places = {(cache, "dot"): dot for cache, dot in dots.items()}, {}
-    for cache in dict.fromkeys([*first, *dots]):
+    lines_and_labels, places = [], {}
+    for left, right in pairwise(dots[cache] for cache in front):  # the front's line goes across, then down
+        lines_and_labels.append(_Box((left.x + right.x) / 2, left.y, right.x - left.x, 1))
+        lines_and_labels.append(_Box(right.x, (left.y + right.y) / 2, 1, right.y - left.y))
+    for cache in dict.fromkeys([*front, *dots]):
         dot, width = dots[cache], _CHARACTER * len(_label(cache))
-        for place, (right, down) in _PLACES.items():
-            x, y = dot.x + right * (dot.width + width + 6) / 2, dot.y + down * (dot.height + _LINE + 4) / 2
+        obstacles = lines_and_labels + [other for other in dots.values() if not other.meets(dot)]
+        for place, (across, down) in _PLACES.items():
+            x, y = dot.x + across * (dot.width + width + 6) / 2, dot.y + down * (dot.height + _LINE + 4) / 2
             box = _Box(x, y, width, _LINE)
             is_inside = width / 2 <= x <= _PLOT_SIZE[0] - width / 2
-            if is_inside and not any(box.meets(other) for other in taken.values()):
-                taken[cache, "label"], places[cache] = box, place
+            if is_inside and not any(box.meets(other) for other in obstacles):
+                lines_and_labels.append(box)
+                places[cache] = place
                 break
     return places
 
