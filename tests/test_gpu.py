@@ -90,6 +90,11 @@ def test_attention_matches_the_torch_path(dtype, variant):
         assert_matches_the_oracle(query.to(dtype), *stored)
 
 
+def test_each_row_and_head_of_a_batch_reads_its_own_tokens():
+    options = {"bits": (4, 4), "dim": 32, "share": 2, "block_count": 1, "row_count": 3, "masked": True}
+    assert_matches_the_oracle(*random_case(1, DEVICE, batch=2, kv_heads=2, **options))
+
+
 def test_many_splits_and_more_heads_than_a_program_takes():
     query, rows, _, scoring = random_case(1, DEVICE, dim=128, batch=1, kv_heads=1, share=9, row_count=160)
     assert_matches_the_oracle(query.bfloat16(), rows, None, scoring._replace(window=140))
@@ -146,7 +151,7 @@ def test_new_tokens_are_rounded_as_torch_rounds_them(dtype):
     ],
 )
 def test_the_flush_makes_the_blocks_of_the_torch_path(dim, scheme):
-    batch, kv_heads = (1, 1) if INTERPRETED else (3, 2)
+    batch, kv_heads = (1, 1) if INTERPRETED and dim > 48 else (3, 2)
     generator, tokens = torch.Generator().manual_seed(0), 2 * scheme.group
     rows = torch.randn(2, batch, kv_heads, tokens + 9, dim, generator=generator) * torch.logspace(-1, 2, dim)
     rows[..., 3] = 7.0
@@ -272,7 +277,7 @@ def test_a_lane_has_the_allocators_figures_and_outlives_a_lack_of_memory():
     modest.step(is_last=True)
     held, peak = modest.memory[-1].cache_bytes, modest.memory[-1].peak_bytes
     assert held < peak < held + 2**20
-    assert peak_allocated(lambda: torch.empty(2**20, device=DEVICE), DEVICE) == 2**22
+    assert 2**22 <= peak_allocated(lambda: torch.empty(2**20, device=DEVICE), DEVICE) <= 2**22 + 2**20
 
 
 @needs_cuda

@@ -96,13 +96,13 @@ def attention_fault(
     """Why this variant of attention cannot run in Triton, if it cannot."""
     if obstacle := _obstacle(dtype, row_dtype, dim, value_dim):
         return obstacle
-    options: dict[str, Any] = {"row_dtype": row_dtype, "dim": dim, "kv_heads": 1}
+    options: dict[str, Any] = {"row_dtype": row_dtype, "dim": dim}
     if coding is not None:
         names = ("group", "keys_per_channel", "mixed", "rotate")
         options |= {"bits": coding[:2], **dict(zip(names, coding[2:], strict=True))}
 
     def check() -> None:
-        for extras in ({"batch": 1}, {"masked": True, "softcap": 5.0, "first": 1}):
+        for extras in ({"batch": 1}, {"kv_heads": 1, "masked": True, "softcap": 5.0, "first": 1}):
             query, *stored = random_case(1, device, **options, **extras)
             found = _launch().attend(query.to(dtype), *stored)
             query, rows, blocks, scoring = random_case(1, "cpu", **options, **extras)

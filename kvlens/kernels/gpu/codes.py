@@ -45,7 +45,8 @@ def load_rows(words, BITS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constex
         if padded(ROWS) == ROWS and padded(COLUMNS) == COLUMNS:
             loaded += (tl.load(first + byte * STRIDE, eviction_policy="evict_first"),)
         else:
-            loaded += (tl.load(first + byte * STRIDE, (octet < ROWS // 8) & (word < COLUMNS // 4), 0),)
+            inside = (octet < ROWS // 8) & (word < COLUMNS // 4)
+            loaded += (tl.load(first + byte * STRIDE, inside, 0, eviction_policy="evict_first"),)
     return loaded
 
 
