@@ -3,7 +3,8 @@
     python -m benchmarks.memory [--model HuggingFaceTB/SmolLM2-135M-Instruct --workload 2000x16x8]
 
 Each cache gets a fresh process, with malloc set as `kvlens bench` sets it. That process loads the model,
-clears Linux's high-water mark of its resident memory, and runs a whole bench, timed repeats included.
+clears Linux's high-water mark of its resident memory, and runs a bench. The target is for the pass in which
+memory is measured. The last column adds the timed repeats, in which malloc keeps freed blocks.
 """
 
 import argparse
@@ -19,11 +20,13 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.common import Target, finish, print_table
-from kvlens.cli.bench_malloc import TIDY_MALLOC
 from kvlens.engines import EngineStore
 from kvlens.engines.memory import give_back_freed
 from kvlens.experiments.bench import bench
-from kvlens.runs.bench import BenchResult, BenchSettings, BenchWorkload
+from kvlens.experiments.bench_malloc import TIDY_MALLOC
+from kvlens.experiments.bench_row import MEMORY_MEASURED
+from kvlens.runs import Progress
+from kvlens.runs.bench import BenchSettings, BenchWorkload
 from kvlens.units import KIB, format_bytes
 from tests import tiny
 
@@ -52,22 +55,24 @@ def resident_bytes(field: str) -> int:
     return KIB * int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0])
 
 
-def measure(settings: BenchSettings) -> tuple[BenchResult, int, int]:
-    """The row, and the growth above the loaded model: by bench, and by the operating system."""
+def measure(settings: BenchSettings) -> tuple[int, int, int, int]:
+    """The cache's bytes, then the growth above the loaded model: bench's, and the system's at two times."""
     store, token_or_two = EngineStore(), [BenchWorkload(input=2, output=2)]
     *_, run = bench(settings.model_copy(update={"workloads": token_or_two}), store)  # loads the libraries
     gc.collect()
     give_back_freed(torch.device("cpu"))  # or the bench could grow, unseen, into what loading freed
     Path("/proc/self/clear_refs").write_text("5")
-    loaded = resident_bytes("VmRSS")
-    *_, run = bench(settings, store)
+    loaded, marks = resident_bytes("VmRSS"), []
+
+    def watch(progress: Progress) -> None:
+        if progress.stage.endswith(MEMORY_MEASURED):
+            marks.append(resident_bytes("VmHWM") - loaded)
+
+    *_, run = bench(settings, store, watch)
     (row,) = run.results
-    assert row.max_memory_allocated_bytes, row.error
-    return (
-        row,
-        row.max_memory_allocated_bytes - run.environment.weight_bytes,
-        resident_bytes("VmHWM") - loaded,
-    )
+    ours = run.peak_above_weights(row)
+    assert row.cache_bytes and ours, row.error
+    return row.cache_bytes, ours, marks[0], resident_bytes("VmHWM") - loaded
 
 
 def main() -> None:
@@ -75,7 +80,7 @@ def main() -> None:
     parser.add_argument("--model", help="by default, a small random model with a large cache")
     parser.add_argument("--workload", default=WORKLOAD)
     parser.add_argument("--cache", action="append")
-    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--quick", action="store_true", help="a rehearsal, too small to meet the targets")
     parser.add_argument("--usual-malloc", action="store_true", help="as in the app, or any other program")
     arguments = parser.parse_args()
@@ -90,12 +95,14 @@ def main() -> None:
                 model=model, caches=[cache], workloads=[workload], repeats=arguments.repeats, device="cpu"
             )
             with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
-                row, ours, theirs = fresh.submit(measure, settings).result()
-            rows.append([cache, *map(format_bytes, (row.cache_bytes or 0, ours, theirs))])
+                held, ours, theirs, in_the_end = fresh.submit(measure, settings).result()
+            rows.append([cache, *map(format_bytes, (held, ours, theirs, in_the_end))])
             gap = 100 * abs(ours - theirs) / theirs
             targets.append(Target(f"{cache}: gap, % of the system's figure", gap, 15, at_most=True))
     print(f"{arguments.model or 'A random Llama'}, {workload}; growth above the loaded model\n")
-    print_table(["cache", "cache held", "bench's peak", "VmHWM"], rows)
+    print_table(
+        ["cache", "cache held", "bench's peak", "VmHWM over that pass", "with the timed repeats"], rows
+    )
     finish(targets)
 
 

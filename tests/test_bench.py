@@ -104,7 +104,8 @@ def test_memory_includes_the_weights_and_no_other_lane(engine):
 
 
 @pytest.mark.parametrize("spec", ["full", "quanto:4,residual=16", "packed:4,group=16,window=8"])
-def test_the_peak_over_stretches_is_that_of_one_unbroken_measurement(engine, spec):
+def test_the_peak_over_stretches_is_that_of_one_unbroken_measurement(engine, monkeypatch, spec):
+    monkeypatch.setattr(bench_trial, "TICK_SECONDS", 0)  # a split at every layer and step
     (row,) = finished(engine, [spec], "8x40x4").results
 
     def generate():

@@ -10,10 +10,10 @@ import pytest
 from components.bench import read_workloads, within_limits
 from components.services import Services
 from kvlens.cli import bench as command
-from kvlens.cli.bench_malloc import TIDY_MALLOC, restart_with_tidy_malloc
 from kvlens.engines import EngineStore
 from kvlens.errors import InputError
 from kvlens.experiments.bench import bench
+from kvlens.experiments.bench_malloc import TIDY_MALLOC, restart_with_tidy_malloc
 from kvlens.experiments.bench_presets import workload_preset, workload_presets
 from kvlens.report import markup
 from kvlens.report.bench import report

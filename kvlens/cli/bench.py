@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from kvlens.cli import shared
-from kvlens.cli.bench_malloc import restart_with_tidy_malloc
 from kvlens.errors import InputError
+from kvlens.experiments.bench_malloc import restart_with_tidy_malloc
 from kvlens.experiments.bench_presets import workload_preset, workload_presets
 from kvlens.runs import Watch
 from kvlens.runs.bench import DEFAULT_CACHES, MOST_ROWS, BenchRun, BenchSettings, BenchWorkload

@@ -4,7 +4,7 @@ import ctypes
 import os
 import platform
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,8 @@ import torch
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else the profiler prints a line at each start and stop
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+# Says how far the stretch raised the allocated bytes: at the most, and in the end.
+_EndStretch = Callable[[], tuple[int, int]]
 
 
 class Meter:
@@ -27,6 +29,7 @@ class Meter:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._highest = 0
+        self._end_stretch: _EndStretch | None = None
         self.held = 0
 
     @property
@@ -34,42 +37,61 @@ class Meter:
         return self._highest if self._device.type in ("cpu", "cuda") else None  # MPS keeps no peak
 
     def measure(self, work: Callable[[], object]) -> None:
-        measure = {"cpu": _on_cpu, "cuda": _on_cuda}.get(self._device.type, _on_mps)
-        rise, change = measure(work)
-        self._highest = max(self._highest, self.held + rise)
-        self.held += change
+        self._begin()
+        try:
+            work()
+        finally:
+            self._end()
+
+    def split(self) -> None:
+        """From inside `work`: add up the profiler's events so far, which would else take much memory."""
+        if self._end_stretch is not None:
+            self._end()
+            self._begin()
+
+    def _begin(self) -> None:
+        self._end_stretch = {"cpu": _on_cpu, "cuda": _on_cuda}.get(self._device.type, _on_mps)()
+
+    def _end(self) -> None:
+        end, self._end_stretch = self._end_stretch, None
+        if end is not None:
+            rise, change = end()
+            self._highest = max(self._highest, self.held + rise)
+            self.held += change
 
 
-def _on_cuda(work: Callable[[], object]) -> tuple[int, int]:
-    """How far `work` raised the allocated bytes: at the most, and in the end."""
+def _on_cuda() -> _EndStretch:
     devices = range(torch.cuda.device_count())
     before = sum(map(torch.cuda.memory_allocated, devices))
     for index in devices:
         torch.cuda.reset_peak_memory_stats(index)
-    work()
-    highest = sum(map(torch.cuda.max_memory_allocated, devices))
-    return highest - before, sum(map(torch.cuda.memory_allocated, devices)) - before
+    return lambda: (
+        sum(map(torch.cuda.max_memory_allocated, devices)) - before,
+        sum(map(torch.cuda.memory_allocated, devices)) - before,
+    )
 
 
-def _on_mps(work: Callable[[], object]) -> tuple[int, int]:
+def _on_mps() -> _EndStretch:
     before = torch.mps.current_allocated_memory()
-    work()
-    return 0, torch.mps.current_allocated_memory() - before
+    return lambda: (0, torch.mps.current_allocated_memory() - before)
 
 
-def _on_cpu(work: Callable[[], object]) -> tuple[int, int]:
-    profile = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)
-    with profile:
+def _on_cpu() -> _EndStretch:
+    with ExitStack() as starting:
+        profiler = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)
+        profile: Any = starting.enter_context(profiler)
         torch.autograd._enable_record_function(False)  # allocations only: operators would slow it tenfold
-        try:
-            work()
-        finally:
-            torch.autograd._enable_record_function(True)
-    results: Any = profile.kineto_results
-    events = [event for event in results.events() if event.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    levels = list(accumulate((event.nbytes() for event in events), initial=0))
-    return max(levels), levels[-1]
+        starting.callback(torch.autograd._enable_record_function, True)
+        running = starting.pop_all()
+
+    def end() -> tuple[int, int]:
+        running.close()
+        events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+        events.sort(key=lambda event: event.start_ns())
+        levels = list(accumulate((event.nbytes() for event in events), initial=0))
+        return max(levels), levels[-1]
+
+    return end
 
 
 def peak_allocated(work: Callable[[], object], device: torch.device) -> int | None:

@@ -20,6 +20,7 @@ from kvlens.units import MIB, format_bytes
 
 REHEARSAL = BenchWorkload(input=128, output=2)  # long enough for `packed` to quantize
 LAST_FREE_BYTES = 256 * MIB
+MEMORY_MEASURED = "memory is measured"
 
 
 @dataclass
@@ -132,18 +133,20 @@ class Row:
         self._figures = usage | {
             "memory_allocated_bytes": weights + trial.meter.held,
             "max_memory_allocated_bytes": None if peak is None else weights + peak,
-            "warmup_s": self._warmup_s + trial.seconds,
         }
 
     def _time(self) -> Iterator[None]:
         trial, workload, count = self._trial, self.workload, self.settings.repeats
         assert trial is not None
-        repeats = []
+        self.watch(Progress(f"{self._place}: {MEMORY_MEASURED}"))
+        trial.warm_the_heap()
+        warmup_s, repeats = self._warmup_s + trial.seconds, []
         for index in range(count):
             self._stage = f"{self._place}: timing {workload}, {index + 1} of {count}"
             repeats.append((yield from trial.time_a_pass()))
         sequences, decode_s = count * workload.batch, sum(repeat.decode_s for repeat in repeats)
         self._figures |= {
+            "warmup_s": warmup_s,
             "repeats": repeats,
             "throughput_tokens_per_s": sequences * workload.output / sum(each.total_s for each in repeats),
             "decode_tokens_per_s": sequences * (workload.output - 1) / decode_s if decode_s else None,

@@ -21,11 +21,12 @@ from kvlens.engines.devices import synchronize
 from kvlens.engines.memory import Meter
 from kvlens.errors import InputError
 from kvlens.experiments.bench_lanes import BenchLane
+from kvlens.experiments.bench_malloc import handing_blocks_back, is_tidy
 from kvlens.runs.bench import BenchWorkload, Repeat
-from kvlens.units import ceil_div
+from kvlens.units import GIB, MIB, ceil_div
 
 DISTINCT_PROMPTS = 16
-TICK_SECONDS = 0.25
+TICK_SECONDS = 0.2
 STEPS_A_STRETCH = 8  # the profiler keeps an event for each allocation, so its stretches are short
 
 
@@ -70,9 +71,19 @@ class Trial:
 
     def _profile(self, pieces: Iterator[None], stretches: list[int]) -> Iterator[None]:
         for count in stretches:
-            with self._on_the_clock():
+            with self._on_the_clock(), handing_blocks_back():
                 self.meter.measure(lambda count=count: list(islice(pieces, count)))  # type: ignore[misc]
             yield
+
+    def warm_the_heap(self) -> None:
+        """If the memory pass handed its blocks back, the first repeat alone would pay for getting them."""
+        if is_tidy() and self.engine.device.type == "cpu":
+            if not self.lane.reuse:
+                self.cache = None
+            need = (self.meter.peak or 0) - self.lane.reuse * self.meter.held
+            with self._on_the_clock():
+                blocks = [bytearray(4 * MIB) for _ in range(min(need, GIB) // (4 * MIB))]
+                del blocks
 
     def time_a_pass(self) -> Generator[None, None, Repeat]:
         if not (self.lane.reuse and self.cache is not None):
@@ -130,6 +141,7 @@ class Trial:
 
     def _tick_if_due(self, *_: object) -> None:
         if time.perf_counter() >= self._tick_due:
+            self.meter.split()
             paused = self._now()
             self._tick(self._done)
             resumed = time.perf_counter()
