@@ -7,8 +7,9 @@ from contextlib import suppress
 
 import gradio as gr
 import torch
-from gradio.utils import get_upload_folder
 from starlette.middleware import Middleware
+from starlette.responses import Response
+from starlette.routing import Route
 
 from kvlens import presets
 from kvlens.engines import EngineStore, hub
@@ -24,6 +25,8 @@ QUEUE_POLL_SECONDS = 0.05
 UPLOAD_SECONDS = 3600
 MOST_PAGES = 200  # whose runs are remembered; Gradio would keep 10,000
 HANDLERS_AT_ONCE = 8  # they only start work, or draw
+# Gradio would serve any upload to whoever names it. The page needs no file from there.
+_NO_FILES = Route("/gradio_api/file{name:path}", Response(status_code=403))
 _MASTHEAD = """
 <header class="masthead">
   <h1>KV Lens</h1>
@@ -96,11 +99,10 @@ def launch(
         theme=theme.THEME,
         css=theme.stylesheet(),
         app_kwargs={
-            "routes": [charts.PLOTLY_ROUTE, services.feeds.route],
+            "routes": [charts.PLOTLY_ROUTE, services.feeds.route, _NO_FILES],
             "middleware": [Middleware(FirstScript, theme.static_text("calm.js"))],
         },
         max_file_size=limits.MAX_UPLOAD if local else limits.PUBLIC_UPLOAD,
-        blocked_paths=[get_upload_folder()],  # an upload is for the server to read, and never served again
         state_session_capacity=MOST_PAGES,
         run_history=False,
         enable_monitoring=False,

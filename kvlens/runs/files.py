@@ -10,7 +10,7 @@ from kvlens.runs.base import SCHEMA, Run
 from kvlens.textfiles import read_json_object, write_atomically
 
 # Each has a module of its name in this package, with a class such as `CompareRun`.
-_KINDS = ("compare", "verify", "bench", "sweep", "recall", "tune", "inside")
+_KINDS = ("compare", "verify", "bench", "sweep", "recall", "tune", "inside", "growth")
 
 
 def save_run(run: Run, path: str | Path) -> None:
