@@ -1,7 +1,9 @@
 """A sweep's cells on a Dask cluster. Only the workers load the model, and only the client writes cells."""
 
+import logging
 import threading
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -68,7 +70,12 @@ class Cluster:
 
     def close(self) -> None:
         """The scheduler then drops the tasks that are still waiting."""
-        self._client.close()
+        log = logging.getLogger("distributed.client")
+        was_disabled, log.disabled = log.disabled, True  # giving up on a lost scheduler logs a traceback
+        try:
+            self._client.close()
+        finally:
+            log.disabled = was_disabled
 
     def plan(self, settings: SweepSettings) -> Plan:
         plan: Plan = self._ask("plan", settings)
@@ -142,7 +149,8 @@ def _explaining_failures() -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # a lost connection, a missing package, a worker out of memory
+        reason = "its tasks were cancelled" if isinstance(error, CancelledError) else first_line(error)
         raise InputError(
-            f"The Dask cluster failed ({first_line(error)}). Check that the scheduler is up and that it and "
+            f"The Dask cluster failed ({reason}). Check that the scheduler is up and that it and "
             "every worker have this KV Lens. The same command then resumes from the finished cells."
         ) from error
