@@ -119,9 +119,8 @@ def _tint(position: int) -> str:
 
 def _heading(lane: Lane, position: int) -> str:
     name = escape(short_spec(lane.cache)) if position else "reference"
-    label = name + (" <small>another runtime</small>" if lane.runtime else "")
     real = f"<b>{lane.bits_per_value:.1f}</b> bits per value · " if lane.bits_per_value else ""
-    return f'<header><h3 title="{name}">{label}</h3><span>{real}{lane.nominal_bits:g} nominal</span></header>'
+    return f'<header><h3 title="{name}">{name}</h3><span>{real}{lane.nominal_bits:g} nominal</span></header>'
 
 
 def _column(run: CompareRun, lane: Lane, position: int) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import gradio as gr
 
 from kvlens.caches import BACKENDS, unavailable_reason
+from kvlens.caches.backend import Backend
 from kvlens.engines.onnx_cache import FORMS, Onnx, missing_extra
 from kvlens.report.labels import lane_colour
 
@@ -24,7 +25,7 @@ class _OnnxMenu(Onnx):
     widths = tuple(FORMS)  # onnx and onnx:8 are one entry
 
 
-_KINDS = {**BACKENDS, "onnx": _OnnxMenu}
+_KINDS: dict[str, type[Backend]] = {**BACKENDS, "onnx": _OnnxMenu}
 
 
 @cache

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -39,7 +39,7 @@ class Onnx(Backend):
 
     name = "onnx"
     summary = "The model exported to ONNX Runtime, with a float32 or an int8 cache"
-    widths = (32,)
+    widths: ClassVar[tuple[int, ...]] = (32,)
     parts = {"key": "float32", "value": "float32"}  # each layer's tensors, in the graph's order
 
     def make_layer(self, shape: LayerShape) -> "BoundaryLayer":
@@ -68,10 +68,7 @@ class Onnx(Backend):
             raise cannot_export(obstacle)
 
     def notes(self, prompt_ids: Sequence[int] = ()) -> list[str]:
-        return [
-            "Another runtime: ONNX Runtime on the CPU with float32 weights, so its speed differs from the "
-            "reference's by more than the cache. Its peak memory is not measured."
-        ]
+        return ["Another runtime: its speed differs by more than the cache, and its peak is not measured."]
 
 
 @dataclass(frozen=True)

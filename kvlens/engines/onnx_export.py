@@ -30,7 +30,7 @@ from kvlens.units import format_bytes
 SCHEMA = 1  # of the graph's inputs and outputs, and of the manifest
 MANIFEST = "kvlens_onnx.json"
 DRAFT, NEWS = "export", "news.jsonl"  # in the scratch folder that the two processes share
-COPIES_WHILE_EXPORTING = 6  # of the float32 weights
+LARGEST_EMBEDDED = 2_000_000_000  # bytes of weights inside the graph's file; protobuf stops at 2 GiB
 _SCRATCH = ".kvlens-export-"
 
 
@@ -43,7 +43,7 @@ def export_model(model: str, folder: Path, cache_bits: int = 32, watch: Watch = 
         _check_vacant(folder)
         config = hub.load_config(model)
         FORMS[cache_bits].check_model(Geometry.from_config(config), None)
-        check_memory(model, COPIES_WHILE_EXPORTING, "exporting it")
+        check_memory(model, exporting=True)
         # On the folder's own file system, so that publishing is a rename.
         nearest = next(path for path in (folder, *folder.parents) if path.exists())
         with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=nearest) as scratch:
@@ -67,12 +67,14 @@ def kept_export(model: str, form: Onnx, watch: Watch = ignore) -> Path:
     return folder
 
 
-def check_memory(model: str, copies: int, purpose: str) -> None:
+def check_memory(model: str, exporting: bool) -> None:
     with hub.explaining_failures(model):
-        need = copies * 4 * hub.parameter_count(hub.load_config(model))
+        weights = 4 * hub.parameter_count(hub.load_config(model))
+    # Weights inside the graph's file are copied each time that the exporter serializes or parses it.
+    need = weights * (6 if exporting and weights <= LARGEST_EMBEDDED else 3)
     if need > (available := available_bytes(torch.device("cpu"))):
         raise InputError(
-            f"{model} will not fit: {purpose} needs about {format_bytes(need)}, and "
+            f"{model} will not fit: its ONNX export needs about {format_bytes(need)}, and "
             f"{format_bytes(available)} of memory is free. Choose a smaller model."
         )
 

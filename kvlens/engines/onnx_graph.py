@@ -17,14 +17,13 @@ from kvlens.caches.feeding import cache_argument
 from kvlens.engines.forward import Engine, installed_versions
 from kvlens.engines.onnx_cache import FORMS, INSTALL, Onnx, cannot_export, tensor_names
 from kvlens.engines.onnx_engine import GRAPH, TOKEN_INPUTS, OnnxEngine
-from kvlens.engines.onnx_export import DRAFT, MANIFEST, NEWS, SCHEMA
+from kvlens.engines.onnx_export import DRAFT, LARGEST_EMBEDDED, MANIFEST, NEWS, SCHEMA
 from kvlens.engines.store import load_engine
 from kvlens.errors import InputError, first_line
 from kvlens.geometry import Geometry
 from kvlens.runs import Progress, Watch, ignore
 
 OPSET = 18
-LARGEST_EMBEDDED = 2_000_000_000  # bytes of weights; protobuf stops at 2 GiB
 MOST_KL = {32: 1e-5, 8: 0.02}  # these tell a wrong graph from rounding; Compare measures the quality
 
 

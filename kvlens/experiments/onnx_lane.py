@@ -9,8 +9,6 @@ from kvlens.engines.onnx_export import check_memory, kept_export
 from kvlens.experiments.lane import LiveLane
 from kvlens.runs import Watch
 
-COPIES_WHILE_LOADING = 3  # of the float32 weights: the file, its parsed form and the packed matrices
-
 
 class OnnxLane(LiveLane):
     """It takes the shared prefill like any lane, and from then on its engine is the model's export."""
@@ -25,7 +23,7 @@ class OnnxLane(LiveLane):
     def start(self, prefill: Prefill, watch: Watch) -> None:
         form = FORMS[self.spec.backend.bits.keys]
         folder = kept_export(self._model, form, watch)
-        check_memory(self._model, COPIES_WHILE_LOADING, "loading its export")
+        check_memory(self._model, exporting=False)
         self.engine = OnnxEngine(folder, form, self.engine.geometry, self.engine.tokenizer, watch)
         self._description["runtime"] = self.engine.name
         super().start(prefill, watch)

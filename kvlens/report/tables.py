@@ -1,17 +1,14 @@
 """A comparison as a table to read, and as CSV to compute with."""
 
-import csv
-import io
 from collections import Counter
 from collections.abc import Callable
 from statistics import fmean, quantiles
 
+from kvlens.report.document import Cell
+from kvlens.report.export import csv_text
 from kvlens.report.labels import MISSING, nats, percent, short_spec
 from kvlens.runs import CompareRun, Lane
 from kvlens.units import format_bytes
-
-Cell = str | float | None
-_FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")  # noqa: RUF001  (Excel takes the wide forms too)
 
 
 def stats_table(run: CompareRun) -> tuple[list[str], list[list[str]]]:
@@ -35,6 +32,7 @@ def stats_table(run: CompareRun) -> tuple[list[str], list[list[str]]]:
         "First different token": lambda lane: None if lane is run.lanes[0] else _first_difference(lane),
         "New tokens": lambda lane: f"{len(lane.token_ids):,}",
         "Expected answer": lambda lane: {True: "found", False: "not found", None: None}[lane.answer_found],
+        "Another runtime": lambda lane: lane.runtime,
         "Kernel": lambda lane: lane.kernel,
         "Layers": _layers,
         "Error": lambda lane: lane.error,
@@ -46,12 +44,11 @@ def stats_table(run: CompareRun) -> tuple[list[str], list[list[str]]]:
 
 def to_csv(run: CompareRun) -> str:
     """One row a lane, with figures unrounded and in plain units."""
-    records = [_record(run, lane) for lane in run.lanes]
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(records[0])
-    writer.writerows([_as_text(cell) for cell in record.values()] for record in records)
-    return text.getvalue()
+    return csv_text(records(run))
+
+
+def records(run: CompareRun) -> list[dict[str, Cell]]:
+    return [_record(run, lane) for lane in run.lanes]
 
 
 def kl_percentile(lane: Lane, rank: int) -> float | None:
@@ -89,19 +86,12 @@ def _record(run: CompareRun, lane: Lane) -> dict[str, Cell]:
         "kernel": lane.kernel,
         "layers": _layers(lane),
         "hardware": run.environment.hardware,
-        "engine": run.environment.engine,
+        "engine": lane.runtime or run.environment.engine,
         "dtype": run.environment.dtype,
         "error": lane.error,
         "text": lane.text,
         "prompt": run.settings.prompt,
     }
-
-
-def _as_text(cell: Cell) -> Cell:
-    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
-    if isinstance(cell, str) and (cell.startswith(("\t", "\r")) or cell.lstrip().startswith(_FORMULA_STARTS)):
-        return f"'{cell}"
-    return cell
 
 
 def _known(write: Callable[[float], str], figure: float | None) -> str | None:
