@@ -12,8 +12,7 @@ from kvlens.textfiles import read_text
 from . import limits, links, notices
 from .compare_order import checked_prompt, comparison, preset_with_text
 from .job_view import JobView, Updates
-from .lane_controls import OFF, Values, takes_scales, unavailable_backends
-from .lane_shim import LaneControls
+from .lane_controls import OFF, LaneControls, Values, takes_scales, unavailable_backends
 from .menus import ModelMenu
 from .services import Services
 from .theme import QUIET, panel
@@ -61,7 +60,7 @@ class CompareForm:
             first.text, label="Prompt text", show_label=False, lines=13, max_lines=13, autoscroll=False
         )
         panel('<p class="field-title">Caches to set against the reference</p>')
-        self.lanes = [LaneControls(place, *lane) for place, lane in enumerate(DEFAULT_LANES, start=1)]
+        self.lanes = [LaneControls(place, *lane, local=self._services.local) for place, lane in enumerate(DEFAULT_LANES, start=1)]
         if unavailable := unavailable_backends():
             panel(unavailable)
 

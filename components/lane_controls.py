@@ -9,10 +9,11 @@ import gradio as gr
 
 from kvlens.caches import BACKENDS, unavailable_reason
 from kvlens.caches.backend import Backend
-from kvlens.engines.onnx_cache import FORMS, Onnx, missing_extra
+from kvlens.engines.onnx_cache import FORMS, Onnx, missing_extra, parse_lane
+from kvlens.errors import InputError
 from kvlens.report.labels import lane_colour
 
-from .theme import panel
+from .theme import QUIET, panel
 
 Values = Mapping[Any, Any]  # Gradio's inputs, by component
 OFF = "none"
@@ -51,14 +52,15 @@ def unavailable_backends() -> str:
 
 
 class LaneControls:
-    def __init__(self, position: int, backend: str, bits: int | None = None) -> None:
+    def __init__(self, position: int, backend: str, bits: int | None = None, local: bool = True) -> None:
         """Lays out the backend and the width; `lay_out_options` does the rest, under Advanced."""
         self.position = position
+        self._offered = _offered_lanes() if local else offered_backends()
         self._first = backend if backend in _offered_lanes() else OFF
         with gr.Row(elem_classes="lane-row"):
             panel(self._swatch(), elem_classes="lane-swatch")
             self.backend = gr.Dropdown(
-                [OFF, *_offered_lanes()],
+                [OFF, *self._offered],
                 value=self._first,
                 label=f"Lane {position} backend",
                 show_label=False,
@@ -92,13 +94,26 @@ class LaneControls:
             self.calibrated = self._parts["calibrated"] = gr.Checkbox(
                 label="Use calibrated scales", **shown["calibrated"]
             )
-        self.backend.change(
-            self._follow_backend,
-            [self.backend, self.bits],
-            [self.bits, *self._parts.values()],
-            show_progress="hidden",
-            api_visibility="private",
-        )
+        self.backend.input(self._follow_backend, [self.backend, self.bits], self.outputs[1:], **QUIET)
+
+    @property
+    def outputs(self) -> list[Any]:
+        return [self.backend, self.bits, *self._parts.values()]
+
+    def show(self, spec: str, calibrated: bool = False) -> dict[Any, Any]:
+        """Updates that set the controls to a spec that has been checked, or to OFF."""
+        head, _, options = spec.partition(",")
+        name = head.partition(":")[0]
+        bits = None if spec == OFF else parse_lane(spec).backend.bits
+        if name not in (OFF, *self._offered):
+            raise InputError(f"A lane cannot be {name} here.")
+        shown = self._options(name)
+        shown["more"]["value"], shown["calibrated"]["value"] = options, calibrated
+        if bits and bits.keys != bits.values:
+            shown["value_bits"]["value"] = str(bits.values)
+        updates = [{"value": name}, _bits_menu(name, bits.keys if bits else None)]
+        updates += [shown[part] for part in self._parts]
+        return {control: gr.update(**update) for control, update in zip(self.outputs, updates, strict=True)}
 
     @property
     def inputs(self) -> set[Any]:
