@@ -23,7 +23,8 @@ _INTRODUCTION = "Press Look inside to see a prompt's real keys and values, and w
 _OUT_OF_DATE = "Compare now has another model or prompt than this. Press Look inside to see that one."
 _HINT = """
 <p class="aside">The real keys and values of the <b>model and prompt chosen under Compare</b>, beside what a
-cache keeps of them. Change a setting to look elsewhere.</p>
+cache keeps of them. Each <b>layer</b> of a model has several attention <b>heads</b>, which look for different
+things. Change a setting to look elsewhere.</p>
 """
 
 
@@ -36,7 +37,7 @@ class InsideView(RunView):
             with gr.Column(elem_classes=["controls", "stays-in-view"], min_width=0):
                 panel(_HINT)
                 self._cache = gr.Dropdown(
-                    cache_menu("", [], render=False).choices,
+                    [str(spec) for _, spec in cache_menu("", [], render=False).choices],
                     value=opening.cache,
                     label="Cache to look into",
                     info="Or type a spec, such as packed:k4v2.",

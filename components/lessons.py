@@ -81,6 +81,7 @@ class LessonView(RunView):
                         elem_classes="choices",
                     )
                     self.lay_out_actions("Run the lesson")
+                    assert self.run.parent is not None
                     with self.run.parent:
                         self._show = gr.Button(RECORDED, scale=2, min_width=80)
                 self.lay_out_results("", "")

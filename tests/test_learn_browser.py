@@ -1,5 +1,6 @@
 import re
 
+import gradio as gr
 import pytest
 from playwright.sync_api import expect
 
@@ -20,8 +21,6 @@ def test_a_lessons_task_is_the_same_for_all_and_keeps_to_the_menu():
 
 
 def test_waiting_or_failing_points_to_the_recorded_run():
-    import gradio as gr
-
     services = Services(local=False)
     with gr.Blocks():
         view = LessonView(services)
@@ -80,6 +79,8 @@ def test_inside_opens_on_a_recording_and_follows_compare(page, tiny_folder):
     expect(report).to_contain_text(f"{tiny_folder} has read “<b>Bees</b> keep warm.")
     layer = page.get_by_label("number input for Layer")
     expect(layer).to_have_value("1")  # the last of this model's two
+    report.get_by_text("Where the bytes go").scroll_into_view_if_needed()
+    expect(layer).to_be_in_viewport()
     layer.fill("0")
     layer.blur()
     expect(report.locator("h2")).to_have_text("Inside packed:2: layer 0, head 3")

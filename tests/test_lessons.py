@@ -122,6 +122,14 @@ def test_figures_are_read_from_the_run():
     assert figures["same_after"] == sum(ours == theirs for ours, theirs in pairs) / len(pairs)
 
 
+def test_a_cache_is_not_taken_for_another_of_its_backend():
+    each = lesson("deploy")
+    run = recorded_run(each)
+    figures, kl = Reading(each, run).values, {row.cache: row.figures.kl_mean.value for row in run.rows}
+    assert figures["for_transformers"] == "fp8"
+    assert figures["kl_transformers"] == kl["fp8"] != kl["fp8,scales=unit"]
+
+
 def test_a_stopped_run_is_not_explained():
     each = lesson("bits")
     page = page_of(each, recorded_run(each).model_copy(update={"status": "stopped"}), prediction=1)

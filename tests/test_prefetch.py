@@ -86,7 +86,7 @@ def test_a_copied_folder_serves_a_laptop_that_asks_nothing_of_any_server(stick, 
     environment |= {"KVLENS_MODELS": str(laptop), "HF_HOME": str(tmp_path / "empty")}
     environment |= dict.fromkeys(["HF_ENDPOINT", "http_proxy", "https_proxy"], mock_hub.address)
     mock_hub.requests.clear()
-    command = f"-m kvlens compare --model {MODEL} --prompt x --cache half --max-new-tokens 2 --json"
+    command = f"-m kvlens compare --model {MODEL} --prompt x --cache full --max-new-tokens 2 --json"
     result = subprocess.run(
         [sys.executable, *command.split()], env=environment, capture_output=True, text=True
     )

@@ -2,7 +2,7 @@
 
 from html import escape
 
-from kvlens.report.document import Cell, Chart, Figure, Report, Table, Text
+from kvlens.report.document import Block, Cell, Chart, Figure, Report, Table, Text
 from kvlens.report.labels import REFERENCE_COLOUR, lane_colour, short_spec, times
 from kvlens.runs.growth import GrowthRun
 from kvlens.units import MIB, format_bytes
@@ -19,7 +19,7 @@ def report(run: GrowthRun) -> Report:
         {"cache": cache, "batch": point.batch, "cache_bytes": point.cache_bytes, "weight_bytes": weights}
         for cache, point in points
     ]
-    blocks = [
+    blocks: list[Block] = [
         Chart(_figure(run), "Cache and weights", "bytes really held, as conversations are added", 300),
         Table(["cache", "conversations", "held", "of the weights"], rows),
         Text(

@@ -71,8 +71,8 @@ def _heatmap(run: InsideRun, columns: list[int], numbers: Sequence[Sequence[floa
         "colorbar": {"thickness": 8, "outlinewidth": 0, "xpad": 4, "ypad": 0},
         "hovertemplate": "token %{x}<br>channel %{y}: %{z}<extra></extra>",
     }
-    xaxis = {"type": "category", "tickvals": ticks, "ticktext": [str(positions[at]) for at in ticks]}
-    xaxis |= {"tickangle": 0, "range": [-0.5, len(columns) - 0.5]}
+    xaxis: dict[str, Any] = {"type": "category", "range": [-0.5, len(columns) - 0.5], "tickangle": 0}
+    xaxis |= {"tickvals": ticks, "ticktext": [str(positions[at]) for at in ticks]}
     cut = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"color": "#172033", "width": 2}}
     layout = {
         "xaxis": xaxis | {"title": {"text": "token" + " (the line marks a gap)" * bool(cuts)}},

@@ -55,13 +55,13 @@ class Reading:
         return found
 
     def _select(self, items: Any, selector: str) -> Any:
-        """An index, a slice, or the item that has this text in a field, as a lane has its spec."""
+        """An index, a slice, or the item whose first field is this text, as a lane's is its spec."""
         if isinstance(named := self.values.get(selector), str):
             selector = named
         try:
             ends = [int(self.values.get(end, end)) if end else None for end in selector.split(":")]
         except ValueError:
-            return [item for item in items if isinstance(item, dict) and selector in item.values()][0]  # noqa: RUF015
+            return {next(iter(dict(item).values())): item for item in reversed(items)}[selector]
         return items[ends[0]] if len(ends) == 1 else items[slice(*ends)]
 
     def holds(self, claim: str) -> bool:

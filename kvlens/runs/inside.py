@@ -101,7 +101,7 @@ class InsideRun(Run):
     @model_validator(mode="after")
     def _lines_up(self) -> Self:
         for states in (self.keys, self.values):
-            widths = {len(row) for row in (*states.exact, *states.error, self.tokens)}
+            widths = {len(self.tokens), *map(len, states.exact + states.error)}
             heights = {len(states.exact), len(states.error), len(states.channel_sizes)}
             if widths != {len(self.positions)} or len(heights) != 1:
                 raise ValueError("the pictures of keys and values do not line up with their tokens")
