@@ -24,7 +24,8 @@ USUAL_PROBES = 3  # of a search for the largest batch
 _INTRODUCTION = (
     "How fast is each cache, and how much memory does it take, as prompts get longer and more of them run "
     "at once? A workload is written input × output × batch: 512x16x4 is four prompts of 512 tokens, each "
-    "answered with 16. A small cache pays most where memory limits the batch, so try a memory budget too."
+    "answered with 16. A small cache pays most where memory limits the batch, so try a budget too. "
+    "It includes the weights."
 )
 
 
@@ -47,7 +48,7 @@ class BenchView:
                     self.chunk = gr.Textbox(label="Prefill chunk", placeholder="by batch", min_width=80)
                 with gr.Row():
                     self.bucket = gr.Textbox(label="Bucket size to try", placeholder="none", min_width=80)
-                    self.memory = gr.Textbox(label="Budget, with weights", placeholder="400MiB", min_width=80)
+                    self.memory = gr.Textbox(label="Budget to fit", placeholder="400MiB", min_width=80)
                 self.reuse = gr.Checkbox(label="Also try reusing the cache")
                 self.max_batch = gr.Checkbox(label="Find the largest batch that fits the budget")
                 view.lay_out_actions("Run bench")

@@ -67,7 +67,7 @@ class Row:
         return BenchResult(
             cache=str(self.lane.spec),
             reuse_cache=self.lane.reuse,
-            before=self.lane.before and str(self.lane.before),
+            before=str(self.lane.before) if self.lane.before else None,
             workload=self.workload,
             chunk=self._chunk,
             total_memory_bytes=total_bytes(self.engine.device),
