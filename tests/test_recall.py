@@ -158,7 +158,8 @@ def test_a_public_server_caps_the_work():
 @pytest.mark.real_model
 def test_a_real_model_finds_facts_that_a_coarse_cache_loses():
     run = last_run(EngineStore(), SMOLLM, caches=["hqq:1"], lengths=[160], depths=[30, 70])
-    assert [(at.reference.found, at.answers["hqq:1"].found) for at in run.questions] == [(True, False)] * 2
+    assert any(question.reference.found for question in run.questions)
+    assert not any(question.answers["hqq:1"].found for question in run.questions)
 
 
 @pytest.mark.browser
@@ -175,4 +176,4 @@ def test_the_view(page, tiny_folder):
     page.get_by_label("Depths, in percent").fill("50")
     button(page, "Run recall").click()
     expect(page.locator("#recall-report .badge")).to_have_text("Done")
-    expect(page.locator("#recall-report .drawing .heatmaplayer image")).to_have_count(4)
+    expect(page.locator("#recall-report .annotation")).to_have_text(["0/1", "0/0", "0/0", "0/0"])

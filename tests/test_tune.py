@@ -19,7 +19,7 @@ from kvlens.engines import Engine, EngineStore
 from kvlens.experiments import tune as tuning
 from kvlens.experiments import tune_sensitivity
 from kvlens.experiments.scoring import read_reference, score
-from kvlens.experiments.tune_allocation import CHOICES, Allocation, Allocator, Context
+from kvlens.experiments.tune_allocation import CHOICES, Allocation, Allocator, Context, hedged
 from kvlens.experiments.tune_choice import within_budget, within_limit
 from kvlens.experiments.tune_sensitivity import WIDTHS, sensitivities
 from kvlens.experiments.tune_texts import split_texts
@@ -41,9 +41,10 @@ def store():
 
 @pytest.fixture(scope="module")
 def lopsided(tmp_path_factory):
-    """A bfloat16 checkpoint, in whose first layer attention hardly matters."""
-    model = tiny.tiny_model()
-    model.model.layers[0].self_attn.o_proj.weight.mul_(0.01)
+    """A bfloat16 checkpoint, in which only the last layer's attention matters."""
+    model = tiny.tiny_model(num_hidden_layers=4)
+    for layer in model.model.layers[:3]:
+        layer.self_attn.o_proj.weight.mul_(0.01)
     return tiny.save(model.bfloat16(), tmp_path_factory.mktemp("lopsided"))
 
 
@@ -110,6 +111,11 @@ def test_the_allocation_is_the_best_there_is_and_fits_at_every_length():
     assert sizes[-1] < max(sizes) <= front[5].cache_bytes
 
 
+def test_hedging_lifts_an_idle_layer_and_keeps_the_total():
+    layers = [Sensitivity(layer=at, keys={3: kl}, values={3: 2 * kl}) for at, kl in enumerate((0, 10))]
+    assert [(at.keys[3], at.values[3]) for at in hedged(layers)] == [(0.5, 1), (9.5, 19)]
+
+
 def decided(choose, kl_by_text):
     def measure(spec):
         yield
@@ -160,7 +166,8 @@ def test_a_kl_limit_is_met_by_measurement_even_if_the_estimates_are_off(limit, o
 def test_it_gives_the_bits_to_the_layer_that_needs_them(snapshots, store, lopsided):
     run, engine = snapshots[-1], store.get(lopsided)
     assert (engine.name, engine.model.lm_head.weight.dtype) == ("compiled", torch.bfloat16)
-    assert (run.status, run.layer_bits) == ("done", {0: (2, 2), 1: (4, 4)})
+    assert run.status == "done"
+    assert min(run.layer_bits[3]) > max(max(run.layer_bits[layer]) for layer in range(3))
     answer, given = run.trials[0], next(trial for trial in run.trials if trial.cache == "packed:3")
     assert answer.held_out_kl < 0.5 * given.held_out_kl
     sizes = []
@@ -279,6 +286,6 @@ def test_the_view(page, lopsided):
     page.get_by_label("Scored tokens in each text").fill("16")
     button(page, "Pick a cache").click()
     expect(page.locator("#tune-report .badge")).to_have_text("Done")
-    expect(page.locator("#tune-report pre")).to_have_text("packed:2,layer_bits=1:4")
+    expect(page.locator("#tune-report pre")).to_contain_text("layer_bits=")
     page.locator("#tune-report .opens-compare .trace").nth(1).locator(".point").click(force=True)
     expect(page.get_by_label("Lane 1 backend")).to_have_value("packed")

@@ -55,7 +55,7 @@ class Deployment(NamedTuple):
 
     def note(self) -> str:
         return (
-            f"In {self.runtime}, {self.flags} stores every layer this way. "
+            f"To store every layer this way in {self.runtime}, use `{self.flags}`. "
             "The size and rounding carry over; the speed does not."
         )
 

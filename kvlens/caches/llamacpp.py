@@ -48,7 +48,8 @@ class Llamacpp(Backend):
         return Deployment("llama.cpp", flags if self.rotate else f"{flags} with LLAMA_ATTN_ROT_DISABLE=1")
 
     def notes(self, prompt_ids: Sequence[int] = ()) -> list[str]:
-        return [self.deployment().note()]
+        caveat = "llama.cpp also reads the prompt through its quantized cache, so its KL can be higher."
+        return [f"{self.deployment().note()} {caveat}"]
 
     def make_layer(self, shape: LayerShape) -> Layer:
         # llama.cpp rotates keys in the largest blocks that divide a head, and values in the smallest.

@@ -18,15 +18,22 @@ def name_of(trial: Trial) -> str:
 def charts(run: TuneRun) -> Iterator[Chart]:
     if run.trials and run.trials[0].held_out:
         key = "● the mean   ○ one text   a click opens that cache in Compare"
+        key = "╌ the limit   " * bool(run.settings.max_kl) + key
         height = 70 + 36 * len(run.trials)
         yield Chart(_held_out(run), "KL on the held-out texts", key, height, wide=True, opens_compare=True)
     if layers := run.sensitivity:
         costs = [(layer.keys[SHOWN_WIDTH], layer.values[SHOWN_WIDTH]) for layer in layers]
         figure = _by_layer([layer.layer for layer in layers], costs, "KL, nats", ".2g")
-        yield Chart(figure, "Sensitivity", f"the estimated KL if only that part had {SHOWN_WIDTH} bits", 240)
+        yield Chart(
+            figure,
+            "Sensitivity",
+            f"the estimated KL if only that part had {SHOWN_WIDTH} bits",
+            190,
+            wide=True,
+        )
     if run.layer_bits:
         figure = _by_layer(list(run.layer_bits), list(run.layer_bits.values()), "bits", "d")
-        yield Chart(figure, "The answer's bits", "for each layer's keys and values", 240)
+        yield Chart(figure, "The answer's bits", "for each layer's keys and values", 190, wide=True)
 
 
 def _by_layer(layers: list[int], pairs: Sequence[tuple[float, float]], unit: str, digits: str) -> Figure:
