@@ -43,7 +43,7 @@ def run_part(name: str, seconds: float, rehearse: bool, folder: Path) -> dict[st
             status = subprocess.run(
                 [sys.executable, "-u", "-m", *command],
                 cwd=ROOT,
-                env=os.environ | OFFLINE | (INTERPRETER if rehearse else {}),
+                env={**os.environ, **OFFLINE, **(INTERPRETER if rehearse else {})},
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 timeout=seconds,
@@ -51,7 +51,7 @@ def run_part(name: str, seconds: float, rehearse: bool, folder: Path) -> dict[st
             error = f"exited with status {status}" if status else None
         except subprocess.TimeoutExpired:
             error = f"stopped at its deadline, after {seconds:.0f} s"
-    part = {}
+    part: dict[str, Any] = {}
     if found.exists():
         part = _test_counts(found) if name == "tests" else json.loads(found.read_text())
     if name == "tests" and not (error or part.get("passed")):

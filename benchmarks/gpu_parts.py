@@ -76,9 +76,9 @@ def measure_attention(size: Size, deadline: float) -> Figures:
     stacked = query.view(size.batch, shape.kv_heads, -1, shape.key_dim)
     for backend in (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION):
         for form, queries in (("grouped", query), ("stacked", stacked)):
-            sdpa = [
-                partial(scaled_dot_product_attention, queries, *at, enable_gqa=form == "grouped")
-                for at in states
+            attend = partial(scaled_dot_product_attention, enable_gqa=form == "grouped")
+            sdpa: list[Callable[[], Any]] = [
+                partial(attend, queries, keys, values) for keys, values in states
             ]
             with suppress(RuntimeError), sdpa_kernel(backend):  # this backend cannot take this form
                 sdpa[0]()
@@ -125,7 +125,10 @@ def measure_decode(size: Size, deadline: float) -> Figures:
         warm_up = partial(_decode, engine, cache, size.batch, size.warm_up)
         warm_up()
         # Where torch prefers cuDNN, that may build a plan for each new length. Give each lane the faster.
-        choices = {"default": nullcontext, "flash": partial(sdpa_kernel, SDPBackend.FLASH_ATTENTION)}
+        choices: dict[str, Any] = {
+            "default": nullcontext,
+            "flash": partial(sdpa_kernel, SDPBackend.FLASH_ATTENTION),
+        }
         trials = {}
         for choice, context in choices.items():
             with context():

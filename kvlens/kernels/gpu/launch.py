@@ -38,6 +38,7 @@ def attend(query: Tensor, rows: Rows, blocks: Blocks | None, scoring: Scoring) -
     row_count = rows.length - row_begin
     rows_a_split = max(FEWEST_ROWS, ceil_div(row_count, wanted * _ROW_TILE) * _ROW_TILE)
     exact_splits = ceil_div(row_count, rows_a_split)
+    tensors: tuple[Tensor | None, ...]
     if blocks is None:
         block_splits, rotation = 0, None
         tensors, counts, shape = (None,) * 9, (0, 0, 0, 0), (0, 0, 0, 0, 0, False)
