@@ -3,14 +3,15 @@ BIN := .venv/bin
 # hqq would otherwise try to build CUDA kernels that the cache does not use.
 export DISABLE_CUDA := 1
 
-.PHONY: run test lint test-oldest chromium record bench-quality bench-speed bench-app
-.PHONY: test-space load-test
+.PHONY: run test lint test-oldest test-space chromium record load-test gpu-check
+.PHONY: bench-quality bench-speed bench-app bench-sweep bench-memory bench-tune bench-lessons bench-onnx
 
 run: .venv/installed
 	$(BIN)/python app.py
 
+# Two processes of one thread each, since most of the tests' time is Python's.
 test: .venv/installed chromium
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -46,9 +47,10 @@ test-oldest: .venv-oldest/installed
 test-space: .venv/installed
 	$(BIN)/python -m pytest tests/check_space.py
 
-# The run that the page opens on.
+# The runs that the page opens on, and those of the lessons.
 record: .venv/installed
 	$(BIN)/python -m kvlens compare --preset question --max-new-tokens 96 --save presets/recorded/compare.json
+	$(BIN)/python -m benchmarks.lessons --record
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
@@ -61,6 +63,16 @@ bench-speed: .venv/installed
 
 bench-app: .venv/installed chromium
 	$(BIN)/python -m benchmarks.app
+
+bench-sweep bench-memory bench-tune bench-lessons: bench-%: .venv/installed
+	$(BIN)/python -m benchmarks.$*
+
+bench-onnx: .venv/installed
+	$(BIN)/python -m benchmarks.onnx_check
+
+# Installs nothing, since a borrowed GPU machine may have no network. ARGS=--rehearse runs it on a CPU.
+gpu-check:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu $(ARGS)
 
 load-test: .venv/installed
 	$(BIN)/python -m benchmarks.load

@@ -60,7 +60,10 @@ class CompareForm:
             first.text, label="Prompt text", show_label=False, lines=13, max_lines=13, autoscroll=False
         )
         panel('<p class="field-title">Caches to set against the reference</p>')
-        self.lanes = [LaneControls(place, *lane, local=self._services.local) for place, lane in enumerate(DEFAULT_LANES, start=1)]
+        self.lanes = [
+            LaneControls(place, *lane, local=self._services.local)
+            for place, lane in enumerate(DEFAULT_LANES, start=1)
+        ]
         if unavailable := unavailable_backends():
             panel(unavailable)
 

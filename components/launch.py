@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from kvlens import presets
-from kvlens.engines import EngineStore, hub
+from kvlens.engines import EngineStore, hub, prefetched
 from kvlens.engines.devices import available_bytes, choose_device
 from kvlens.engines.memory import prepare_profiler
 
@@ -120,7 +120,8 @@ def launch(
 
 def _menu(models: Sequence[str]) -> list[presets.ModelPreset]:
     known = {preset.id: preset for preset in presets.models()}
-    return [known.get(model) or _look_up(model) for model in dict.fromkeys(models)] or [*known.values()]
+    listed = dict.fromkeys(models or prefetched.model_ids() or known)
+    return [known.get(model) or _look_up(model) for model in listed]
 
 
 def _look_up(model: str) -> presets.ModelPreset:
