@@ -83,6 +83,11 @@ def test_reserved_storage_is_kept_over_a_reset():
     assert torch.equal(decode(model, tokens, cache, 27), first)
 
 
+def test_verify_passes(cli, tiny_folder):
+    status, output, _ = cli("verify", "--model", tiny_folder, "--cache", "llamacpp:k8v4")
+    assert status == 0, output
+
+
 def test_a_head_size_that_llama_cpp_refuses_is_refused():
     with pytest.raises(InputError, match=r"multiple of 32.*is 80"):
         make_cache("llamacpp:8", tiny_model("phi"))

@@ -176,4 +176,4 @@ def test_the_view(page, tiny_folder):
     page.get_by_label("Depths, in percent").fill("50")
     button(page, "Run recall").click()
     expect(page.locator("#recall-report .badge")).to_have_text("Done")
-    expect(page.locator("#recall-report .annotation")).to_have_text(["0/1", "0/0", "0/0", "0/0"])
+    expect(page.locator("#recall-report .annotation")).to_have_text(["0/2", "0/0", "0/0", "0/0"])

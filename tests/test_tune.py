@@ -44,7 +44,7 @@ def lopsided(tmp_path_factory):
     """A bfloat16 checkpoint, in which only the last layer's attention matters."""
     model = tiny.tiny_model(num_hidden_layers=4)
     for layer in model.model.layers[:3]:
-        layer.self_attn.o_proj.weight.mul_(0.01)
+        layer.self_attn.o_proj.weight.mul_(1e-4)
     return tiny.save(model.bfloat16(), tmp_path_factory.mktemp("lopsided"))
 
 
@@ -287,5 +287,8 @@ def test_the_view(page, lopsided):
     button(page, "Pick a cache").click()
     expect(page.locator("#tune-report .badge")).to_have_text("Done")
     expect(page.locator("#tune-report pre")).to_contain_text("layer_bits=")
+    spec = page.locator("#tune-report pre").inner_text()
     page.locator("#tune-report .opens-compare .trace").nth(1).locator(".point").click(force=True)
     expect(page.get_by_label("Lane 1 backend")).to_have_value("packed")
+    page.get_by_text("Advanced", exact=True).click()
+    expect(page.get_by_label("More options for lane 1")).to_have_value(spec.partition(",")[2])
