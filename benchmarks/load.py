@@ -92,7 +92,7 @@ def one_lesson(room: Room, clients: int) -> tuple[float, int]:
     room_pages = [room.page() for _ in range(clients)]
     seconds, shown = at_once(
         [lambda page=page: watch_to_the_end(page.start(LESSON_BUTTON)) for page in room_pages]
-    )  # type: ignore[misc]
+    )
     for page in room_pages:
         page.close()
     return seconds, sum("Replayed" in page for page in shown)

@@ -133,6 +133,6 @@ def _tabs_around(block: Any) -> Updates:
     tabs = {}
     while (block := block.parent) is not None:
         if isinstance(block, gr.Tab):
-            block.id = block.label if block.id is None else block.id
+            block.id = str(block.label) if block.id is None else block.id
             tabs[block.parent] = block.id
     return tabs

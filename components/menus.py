@@ -1,7 +1,5 @@
 """Menus that several views have. What they hand back is checked on the server."""
 
-from typing import Any
-
 import gradio as gr
 
 from kvlens.caches import BACKENDS
@@ -32,7 +30,9 @@ class ModelMenu:
         return self._services.allowed_model(self._ids.get(typed, typed))
 
 
-def cache_menu(label: str, value: list[str], **options: Any) -> gr.Dropdown:
+def cache_menu(
+    label: str, value: list[str], info: str = "Or type a spec, such as packed:k4v2."
+) -> gr.Dropdown:
     """Any number of specs. Pass each through `Services.allowed_spec`."""
     return gr.Dropdown(
         [
@@ -44,5 +44,5 @@ def cache_menu(label: str, value: list[str], **options: Any) -> gr.Dropdown:
         label=label,
         multiselect=True,
         allow_custom_value=True,
-        **{"info": "Or type a spec, such as packed:k4v2."} | options,
+        info=info,
     )

@@ -39,7 +39,7 @@ class Services:
 
     def submit(self, task: Task) -> Job:
         request = LocalContext.request.get(None)
-        session = request and request.session_hash
+        session = request.session_hash if request else None
         experiment = (
             zerogpu.on_gpu(task)
             if zerogpu.is_active()

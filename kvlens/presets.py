@@ -13,24 +13,24 @@ from kvlens.textfiles import read_text
 SCHEMA = 1
 
 
-class _Preset(BaseModel):
+class Preset(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-class ModelPreset(_Preset):
+class ModelPreset(Preset):
     id: str  # on the Hub
     name: str
     parameters: int = Field(gt=0)  # rounded: enough to tell the memory need before a download
 
 
-class PromptPreset(_Preset):
+class PromptPreset(Preset):
     name: str
     title: str
     text: str = Field(min_length=1)
     answer: str | None = None  # looked for in each lane's text
 
 
-_P = TypeVar("_P", bound=_Preset)
+_P = TypeVar("_P", bound=Preset)
 
 
 def folder() -> Path:
@@ -43,14 +43,14 @@ def folder() -> Path:
 
 def models() -> list[ModelPreset]:
     """The first is the default."""
-    return [_validate(ModelPreset, entry, "models") for entry in _entries("models")]
+    return [validated(ModelPreset, entry, "models") for entry in entries_of("models")]
 
 
 def prompts() -> list[PromptPreset]:
     """The first is the default."""
     return [
-        _validate(PromptPreset, {**entry, "text": _prompt_text(entry.get("name"))}, "prompts")
-        for entry in _entries("prompts")
+        validated(PromptPreset, {**entry, "text": _prompt_text(entry.get("name"))}, "prompts")
+        for entry in entries_of("prompts")
     ]
 
 
@@ -71,7 +71,7 @@ def _prompt_text(name: object) -> str:
     return read_text(folder() / "prompts" / f"{name}.txt").strip()
 
 
-def _entries(table: str) -> list[dict[str, Any]]:
+def entries_of(table: str) -> list[dict[str, Any]]:
     path = folder() / f"{table}.toml"
     try:
         document = tomllib.loads(read_text(path))
@@ -87,7 +87,7 @@ def _entries(table: str) -> list[dict[str, Any]]:
     return entries
 
 
-def _validate(kind: type[_P], entry: dict[str, Any], table: str) -> _P:
+def validated(kind: type[_P], entry: dict[str, Any], table: str) -> _P:
     try:
         return kind.model_validate(entry)
     except ValidationError as error:

@@ -3,11 +3,11 @@
 from pydantic import Field
 
 from kvlens.errors import InputError
-from kvlens.presets import _entries, _Preset, _validate
+from kvlens.presets import Preset, entries_of, validated
 from kvlens.runs.bench import BenchWorkload
 
 
-class WorkloadPreset(_Preset):
+class WorkloadPreset(Preset):
     name: str
     title: str
     shapes: list[str] = Field(min_length=1)
@@ -19,7 +19,7 @@ class WorkloadPreset(_Preset):
 
 def workload_presets() -> list[WorkloadPreset]:
     """The first is the default."""
-    return [_validate(WorkloadPreset, entry, "workloads") for entry in _entries("workloads")]
+    return [validated(WorkloadPreset, entry, "workloads") for entry in entries_of("workloads")]
 
 
 def workload_preset(name: str) -> WorkloadPreset:

@@ -12,7 +12,7 @@ NUMBERS = range(10_000, 100_000)  # too many to guess one
 TOKENS_A_DISTRACTOR = 128
 
 
-class Wording(presets._Preset):
+class Wording(presets.Preset):
     opening: str
     fact: str
     question: str
@@ -37,7 +37,7 @@ class Haystack:
 
 
 def load_wording() -> Wording:
-    return presets._validate(Wording, presets._entries("recall")[0], "recall")
+    return presets.validated(Wording, presets.entries_of("recall")[0], "recall")
 
 
 def longest_question(tokenizer: Any, wording: Wording) -> int:
