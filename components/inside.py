@@ -13,7 +13,7 @@ from kvlens.runs.inside import InsideRun, InsideSettings
 
 from . import notices
 from .lane_controls import Values
-from .menus import cache_menu
+from .menus import usual_specs
 from .run_view import RunView, Updates
 from .services import Services
 from .theme import QUIET, panel
@@ -37,7 +37,7 @@ class InsideView(RunView):
             with gr.Column(elem_classes=["controls", "stays-in-view"], min_width=0):
                 panel(_HINT)
                 self._cache = gr.Dropdown(
-                    [str(spec) for _, spec in cache_menu("", [], render=False).choices],
+                    usual_specs(),
                     value=opening.cache,
                     label="Cache to look into",
                     info="Or type a spec, such as packed:k4v2.",

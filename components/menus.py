@@ -30,16 +30,20 @@ class ModelMenu:
         return self._services.allowed_model(self._ids.get(typed, typed))
 
 
+def usual_specs() -> list[str]:
+    return [
+        f"{name}:{bits}" if len(backend.widths) > 1 else name
+        for name, backend in BACKENDS.items()
+        for bits in sorted(backend.widths, reverse=True)
+    ]
+
+
 def cache_menu(
     label: str, value: list[str], info: str = "Or type a spec, such as packed:k4v2."
 ) -> gr.Dropdown:
     """Any number of specs. Pass each through `Services.allowed_spec`."""
     return gr.Dropdown(
-        [
-            f"{name}:{bits}" if len(backend.widths) > 1 else name
-            for name, backend in BACKENDS.items()
-            for bits in sorted(backend.widths, reverse=True)
-        ],
+        usual_specs(),
         value=value,
         label=label,
         multiselect=True,
