@@ -16,8 +16,6 @@ from kvlens.textfiles import normalize_line_ends
 from . import limits
 from .services import Services
 
-LONG_RUN_STEPS = 1000  # of all lanes together
-
 
 def comparison(services: Services, model: str, prompt: str, caches: Sequence[str], **options: Any) -> Task:
     """`options` are further fields of the settings. Nothing that only a browser enforces is relied on."""
@@ -41,8 +39,7 @@ def comparison(services: Services, model: str, prompt: str, caches: Sequence[str
     services.check_limit("new tokens", settings.max_new_tokens, limits.PUBLIC_NEW_TOKENS)
     if settings.max_new_tokens > limits.MAX_NEW_TOKENS:
         raise InputError(f"The app writes at most {limits.MAX_NEW_TOKENS:,} new tokens. Use kvlens compare.")
-    steps = settings.max_new_tokens * (1 + len(caches))
-    return Task(compare_calibrated, settings, shared=preset is not None, long=steps > LONG_RUN_STEPS)
+    return Task(compare_calibrated, settings, shared=preset is not None)
 
 
 def checked_prompt(services: Services, text: str) -> str:

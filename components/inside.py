@@ -50,6 +50,7 @@ class InsideView(RunView):
                 self.lay_out_results(_TITLE, _INTRODUCTION, recorded)
 
         inputs = {self._cache, self._layer, self._head, *services.page.compare_inputs}
+        self.open_ended = [self._layer, self._head]
         self.connect(inputs, self._order)
         outputs = [self.receiver, self.notice, self._layer, self._head, *self._buttons(busy=False)]
         changes = [self._cache.input, self._layer.release, self._head.release]

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -38,6 +39,8 @@ _MASTHEAD = """
 
 
 def build(services: Services) -> gr.Blocks:
+    # Gradio would sum up its last 10,000 events with pandas after each one, while a lane is being timed.
+    os.environ.setdefault("GRADIO_ANALYTICS_CACHE_FREQUENCY", str(sys.maxsize))
     with gr.Blocks(
         title="KV Lens",
         analytics_enabled=False,

@@ -10,6 +10,7 @@ PUBLIC_NEW_TOKENS = 256
 PUBLIC_PROMPT_BYTES = 12_000  # in UTF-8, which follows the number of tokens more closely than characters do
 PUBLIC_SPEC_CHARACTERS = 500
 PUBLIC_BUCKET = 1024
+PUBLIC_RESIDUAL = 32  # at least
 PUBLIC_UPLOAD = "4mb"
 PUBLIC_QUEUE = 64
 PUBLIC_JOBS_A_PAGE = 3

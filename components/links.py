@@ -8,7 +8,7 @@ import json
 import math
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import parse_qs, urlencode
@@ -77,8 +77,11 @@ class Links:
             return shown | {notice: notices.error(f"That link does not work here. {error}")}
 
 
-def by_label(inputs: set[Any]) -> Linking:
-    """For a view whose controls stand for themselves. A file that was uploaded is no part of a link."""
+def by_label(inputs: set[Any], open_ended: Collection[Any] = ()) -> Linking:
+    """For a view whose controls stand for themselves. A file that was uploaded is no part of a link.
+
+    The sliders that are `open_ended` grow to take a link's value.
+    """
     named = {
         re.sub(r"\W+", "-", control.label.lower()).strip("-"): control
         for control in sorted(inputs, key=lambda control: control._id)
@@ -89,12 +92,16 @@ def by_label(inputs: set[Any]) -> Linking:
         changed = {name: values[part] for name, part in named.items() if values[part] != part.value}
         return {name: "" if value in (None, []) else value for name, value in changed.items()}
 
-    return Linking(
-        set(named.values()),
-        describe,
-        list(named.values()),
-        lambda query: {part: value_for(part, query.get(name)) for name, part in named.items()},
-    )
+    def filled(part: Any, texts: list[str] | None) -> Any:
+        if texts and part in open_ended:
+            number = _number(part, texts[0], 2**16) or 0
+            return gr.update(value=number, maximum=max(number, part.maximum))
+        return value_for(part, texts)
+
+    def fill(query: Query) -> Updates:
+        return {part: filled(part, query.get(name)) for name, part in named.items()}
+
+    return Linking(set(named.values()), describe, list(named.values()), fill)
 
 
 def value_for(control: Any, texts: list[str] | None) -> Any:
@@ -106,7 +113,7 @@ def value_for(control: Any, texts: list[str] | None) -> Any:
     if isinstance(control, gr.Textbox):
         return texts[0]
     if isinstance(control, gr.Number | gr.Slider):
-        return _number(control, texts[0])
+        return _number(control, texts[0], control.maximum)
     offered = {str(value): value for _, value in control.choices}
     if not getattr(control, "allow_custom_value", False) and (unknown := set(texts) - {*offered, ""}):
         raise InputError(f"{control.label} has no choice {min(unknown)}.")
@@ -115,12 +122,12 @@ def value_for(control: Any, texts: list[str] | None) -> Any:
     return chosen if is_list else next(iter(chosen), None)
 
 
-def _number(control: Any, text: str) -> float | None:
+def _number(control: Any, text: str, high: float | None) -> float | None:
     if not text and isinstance(control, gr.Number):
         return None
     try:
         number = int(text) if text.isdecimal() else float(text)
-        low, high = control.minimum, control.maximum
+        low = control.minimum
         if math.isfinite(number) and (low is None or low <= number) and (high is None or number <= high):
             return number
     except (ValueError, OverflowError):

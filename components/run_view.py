@@ -32,6 +32,7 @@ class RunView(JobView):
     def __init__(self, services: Services, name: str, kinds: tuple[str, ...] = ()) -> None:
         super().__init__(services, kinds or (name,), f"{name}-")
         self.name = name
+        self.open_ended: list[Any] = []  # sliders whose end depends on the model
 
     def lay_out_results(self, title: str, introduction: str, recorded: Run | None = None) -> None:
         """Until there is a run, the view shows the recorded one, or else says what it is for."""
@@ -48,7 +49,9 @@ class RunView(JobView):
 
     def connect(self, inputs: set[Any], order: Callable[[Values], Task]) -> None:
         super().connect(inputs, order)
-        self.services.links.offer(self.name, links.by_label(inputs), self.link, self._link_line, self.notice)
+        self.services.links.offer(
+            self.name, links.by_label(inputs, self.open_ended), self.link, self._link_line, self.notice
+        )
 
     def report_for(self, visit: Visit) -> Report:
         """A view that shows more than the run's own report overrides this."""

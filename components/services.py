@@ -1,7 +1,10 @@
 """What all tabs and visitors share, and what a visitor may ask of it."""
 
+import math
 import threading
+from collections.abc import Generator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import gradio as gr
@@ -14,6 +17,7 @@ from kvlens.engines import EngineStore
 from kvlens.engines.onnx_cache import Onnx, parse_lane
 from kvlens.errors import InputError
 from kvlens.runner import Job, Runner, Task
+from kvlens.runs import Run, Watch
 
 from . import limits, zerogpu
 from .links import Links
@@ -34,17 +38,15 @@ class Services:
     def __post_init__(self) -> None:
         # Alone at their own machine, a user who runs again wants it measured again.
         self.runner = Runner() if self.local else Runner(limits.PUBLIC_QUEUE, limits.REPLAY_SECONDS)
+        self.runner.pauses = not zerogpu.is_active()  # its worker would go on, and spend the quota
         self._jobs: list[tuple[str | None, Job]] = []  # with the page that started each
         self._lock = threading.Lock()
+        self._last_own_page: str | None = None
 
     def submit(self, task: Task) -> Job:
         request = LocalContext.request.get(None)
         session = request.session_hash if request else None
-        experiment = (
-            zerogpu.on_gpu(task)
-            if zerogpu.is_active()
-            else lambda watch: task.experiment(task.settings, self.store, watch)
-        )
+        experiment = zerogpu.on_gpu(task) if zerogpu.is_active() else partial(self._run, task, session)
         with self._lock:
             self._jobs = [(page, job) for page, job in self._jobs if not job.state.finished]
             own = sum(page == session for page, _ in self._jobs) if session else 0
@@ -52,6 +54,13 @@ class Services:
             job = self.runner.submit(experiment, task.identity, task.long, task.experiment)
             self._jobs.append((session, job))
         return job
+
+    def _run(self, task: Task, session: str | None, watch: Watch) -> Generator[Run, None, None]:
+        # A reused prefill would tell a visitor that someone else had just typed the same prompt.
+        if not self.local and not task.shared and session != self._last_own_page:
+            self.store.forget_prefills()
+            self._last_own_page = session
+        return task.experiment(task.settings, self.store, watch)
 
     def leave(self, request: gr.Request) -> None:
         """A page has closed, perhaps before it came for its feed."""
@@ -93,4 +102,9 @@ class Services:
                 "Use Calibrate FP8 scales, or run KV Lens locally."
             )
         self.check_limit("tokens in a bucket", getattr(spec.backend, "bucket", 0), limits.PUBLIC_BUCKET)
+        if not self.local and getattr(spec.backend, "residual", math.inf) < limits.PUBLIC_RESIDUAL:
+            raise InputError(
+                f"This server needs a residual of at least {limits.PUBLIC_RESIDUAL}: with less, the whole "
+                "cache is quantized again too often. Use more, or run KV Lens locally."
+            )
         return str(spec)

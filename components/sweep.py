@@ -1,29 +1,23 @@
 """Sweep: many caches over many prompts, and the one to use."""
 
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import gradio as gr
-from gradio.utils import get_upload_folder
 from pydantic import ValidationError
 
-from kvlens.errors import InputError
 from kvlens.experiments.sweep import sweep
 from kvlens.experiments.sweep_grid import caches_of, separate_widths
 from kvlens.folders import cache_folder
-from kvlens.promptsets import parse_prompt_set
 from kvlens.runner import Task
 from kvlens.runs.sweep import KL_LIMIT, PROMPT_TOKENS, SCORED_TOKENS, USUAL_PROMPTS, SweepRun, SweepSettings
-from kvlens.textfiles import read_text
 
-from . import notices
 from .lane_controls import Values
 from .menus import ModelMenu, cache_menu
-from .run_view import RunView, Updates, Visit
+from .prompt_upload import PromptUpload
+from .run_view import RunView, Visit
 from .services import Services
-from .theme import QUIET, panel
+from .theme import QUIET
 
 PUBLIC_PROMPT_TOKENS, PUBLIC_SCORED_TOKENS = 1024, 256
 PUBLIC_CACHES, PUBLIC_PROMPTS = 40, 16
@@ -35,32 +29,21 @@ _INTRODUCTION = (
     "by naming the cache to use: overall, and in transformers, llama.cpp and vLLM. Points appear as they "
     "are measured; the whole default sweep takes a few minutes."
 )
-_SHIPPED = "Using the shipped passages: prose, code, dialogue, German and more."
-
-
-@dataclass(frozen=True)
-class Upload:
-    name: str
-    text: str
 
 
 class SweepView:
     def __init__(self, services: Services) -> None:
         self._services = services
         self._view = view = RunView(services, "sweep")
-        self._upload = gr.State(None)
         with gr.Row(elem_classes="workbench"):
             with gr.Column(elem_classes="controls", min_width=0):
                 self._lay_out_controls()
                 view.lay_out_actions("Run sweep")
             with gr.Column(min_width=0):
                 view.lay_out_results("Sweep", _INTRODUCTION)
-        inputs = {self._model.control, self._caches, self._key_bits, self._value_bits, self._upload}
-        inputs |= {self._column, self._count, self._prompt_tokens, self._scored_tokens, self._limit}
+        inputs = {self._model.control, self._caches, self._key_bits, self._value_bits, *self._own.inputs}
+        inputs |= {self._count, self._prompt_tokens, self._scored_tokens, self._limit}
         view.connect(inputs | {self._speed, self._fresh}, self._order)
-        source = [self._upload, self._source, self._forget]
-        self._open.upload(self._read, [self._open, self._column], source, **QUIET)
-        self._forget.click(lambda: self._use(None, notices.note(_SHIPPED)), None, source, **QUIET)
         self._limit.input(
             self._recommend_again, [view.visit, self._limit], view.report, trigger_mode="always_last", **QUIET
         )
@@ -71,10 +54,7 @@ class SweepView:
         self._limit = gr.Number(
             KL_LIMIT, label="KL limit for the recommendation", info="Mean KL, in nats.", step=0.001
         )
-        with gr.Row():
-            self._open = gr.UploadButton("Upload a prompt set", size="sm", min_width=120)
-            self._forget = gr.Button("Use shipped ones", size="sm", min_width=120, visible=False)
-        self._source = panel(notices.note(_SHIPPED), elem_id="sweep-source", elem_classes="notice-line")
+        self._own = PromptUpload("sweep", "Upload a prompt set")
         with gr.Row():
             self._count = gr.Number(USUAL_PROMPTS, label="Prompts to score", precision=0, min_width=70)
             self._prompt_tokens = gr.Number(
@@ -85,39 +65,19 @@ class SweepView:
             hint = "Each is paired with each width of the values."
             self._key_bits = gr.CheckboxGroup(separate_widths(), label="Key bits to sweep", info=hint)
             self._value_bits = gr.CheckboxGroup(separate_widths(), label="Value bits to sweep")
-            self._column = gr.Textbox(
-                label="Column of the prompt set", placeholder="found by itself", max_lines=1
-            )
+            self._own.lay_out_column("Column of the prompt set")
             self._speed = gr.Checkbox(True, label="Time each cache too")
             self._fresh = gr.Checkbox(label="Measure finished cells again", visible=self._services.local)
 
-    def _read(self, path: str, column: str | None) -> Updates:
-        """The text stays in the visit's memory, and the file goes at once."""
-        try:
-            upload = Upload(Path(path).name, read_text(path))
-        except InputError as error:
-            return {self._source: notices.error(str(error))}
-        finally:
-            if Path(path).resolve().is_relative_to(Path(get_upload_folder()).resolve()):
-                Path(path).unlink(missing_ok=True)
-        try:
-            count = len(parse_prompt_set(upload.text, upload.name, column))
-        except InputError as error:  # kept all the same, since naming its column may be all that it needs
-            return self._use(upload, notices.error(str(error)))
-        return self._use(upload, notices.note(f"Using {upload.name}: {count:,} prompt{'s' * (count != 1)}."))
-
-    def _use(self, upload: Upload | None, notice: str) -> Updates:
-        return {self._upload: upload, self._source: notice, self._forget: gr.update(visible=bool(upload))}
-
     def _order(self, values: Values) -> Task:
-        services, upload = self._services, values[self._upload]
+        services, upload = self._services, values[self._own.upload]
         services.check_limit("caches in a sweep", len(values[self._caches] or []), PUBLIC_CACHES)
         settings = SweepSettings(
             model=self._model.chosen(values),
             caches=[services.allowed_spec(spec) for spec in values[self._caches] or []],
             key_bits=values[self._key_bits] or [],
             value_bits=values[self._value_bits] or [],
-            prompts=parse_prompt_set(upload.text, upload.name, values[self._column]) if upload else None,
+            prompts=self._own.prompts(values),
             source=upload.name if upload else "",
             count=values[self._count] if services.local or values[self._count] is not None else USUAL_PROMPTS,
             prompt_tokens=values[self._prompt_tokens],

@@ -1,14 +1,11 @@
 """The "Pick for me" view."""
 
-from pathlib import Path
 from typing import Any
 
 import gradio as gr
-from gradio.utils import get_upload_folder
 
 from kvlens.errors import InputError
 from kvlens.experiments.tune import tune
-from kvlens.promptsets import read_prompt_set
 from kvlens.runner import Task
 from kvlens.runs.plan import parse_size
 from kvlens.runs.tune import (
@@ -20,12 +17,12 @@ from kvlens.runs.tune import (
     TuneSettings,
 )
 
-from . import notices
 from .lane_controls import Values
 from .menus import ModelMenu
-from .run_view import RunView, Updates
+from .prompt_upload import PromptUpload
+from .run_view import RunView
 from .services import Services
-from .theme import QUIET, panel
+from .theme import QUIET
 
 PUBLIC_TEXTS, PUBLIC_PROMPT_TOKENS, PUBLIC_SCORED_TOKENS = 12, 1024, 160
 # The setting, its name in the menu, and an example.
@@ -35,7 +32,6 @@ _GOALS = (
     ("memory", "A memory budget", "20MiB"),
     ("max_kl", "A KL limit", "0.005"),
 )
-_SHIPPED = "Tuning on the shipped passages."
 _INTRODUCTION = (
     "Layers differ a great deal in how much rounding they can bear, and so do keys and values. Give a size "
     "or a KL limit, and KV Lens measures each layer, spends the bits where they matter, and hands you a spec "
@@ -46,7 +42,6 @@ _INTRODUCTION = (
 class TuneView:
     def __init__(self, services: Services) -> None:
         self._services, view = services, RunView(services, "tune")
-        self.prompts = gr.State(None)
         with gr.Row(elem_classes="workbench"):
             with gr.Column(elem_classes="controls", min_width=0):
                 self._lay_out_controls()
@@ -55,11 +50,8 @@ class TuneView:
                 view.lay_out_results("Pick for me", _INTRODUCTION)
         examples = {name: example for name, _, example in _GOALS}
         self.goal.select(lambda goal: examples.get(goal, ""), self.goal, self.amount, **QUIET)
-        source = [self.prompts, self._source, self._forget]
-        self._upload.upload(self._read, [self._upload, self._column], source, **QUIET)
-        self._forget.click(lambda: self._use(None, _SHIPPED), None, source, **QUIET)
         view.connect(
-            {self.model.control, self.goal, self.amount, self.prompts, *self.counts.values()}, self.order
+            {self.model.control, self.goal, self.amount, *self.own.inputs, *self.counts.values()}, self.order
         )
 
     def _lay_out_controls(self) -> None:
@@ -73,32 +65,15 @@ class TuneView:
                 ),
                 "batch": gr.Number(1, label="Batch for the size", min_width=80),
             }
-        self._source = panel(notices.note(_SHIPPED), elem_id="tune-source", elem_classes="notice-line")
+        self.own = PromptUpload("tune", "Tune on my prompts")
         with gr.Accordion("Texts to tune on", open=False):
-            self._column = gr.Textbox(label="Column to tune on", placeholder="found by itself", max_lines=1)
-            self._upload = gr.UploadButton("Tune on my prompts", size="sm")
-            self._forget = gr.Button("Tune on the shipped passages", size="sm", visible=False)
+            self.own.lay_out_column("Column to tune on")
             self.counts |= {
                 "texts": gr.Number(DEFAULT_TEXTS, label="Texts, half of them held out"),
                 "prompt_tokens": gr.Number(PROMPT_TOKENS, label="Prompt tokens in each text"),
                 "scored_tokens": gr.Number(SCORED_TOKENS, label="Scored tokens in each text"),
                 "seed": gr.Number(0, label="Seed of the split"),
             }
-
-    def _read(self, upload: str, column: str | None) -> Updates:
-        path = Path(upload)
-        try:
-            prompts = read_prompt_set(path, column)
-        except InputError as error:
-            return self._use(None, _SHIPPED) | {self._source: notices.error(f"{error} {_SHIPPED}")}
-        finally:
-            if Path(get_upload_folder()).resolve() in path.resolve().parents:
-                path.unlink(missing_ok=True)
-        return self._use(prompts, f"Tuning on {path.name} (prompts: {len(prompts):,}).")
-
-    def _use(self, prompts: list[str] | None, source: str) -> Updates:
-        undo = gr.update(visible=prompts is not None)
-        return {self.prompts: prompts, self._source: notices.note(source), self._forget: undo}
 
     def order(self, values: Values) -> Task:
         services, goal = self._services, values[self.goal]
@@ -114,7 +89,7 @@ class TuneView:
                 **{name: values[box] for name, box in self.counts.items() if values[box] not in (None, "")},
                 goal: amount,
                 "model": self.model.chosen(values),
-                "prompts": values[self.prompts],
+                "prompts": self.own.prompts(values),
                 "device": services.device,
                 "engine": services.engine,
             }

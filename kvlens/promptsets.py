@@ -18,6 +18,7 @@ SPLITS = ("auto", "lines", "paragraphs")
 # What a column or a field of prompts is usually called, the likeliest first.
 _USUAL_NAMES = ("prompt", "text", "passage", "question", "instruction", "content", "input", "query")
 _CHAT_NAMES = ("messages", "conversations", "turns")
+_HALVES = (("instruction", "input"), ("context", "question"))  # of one prompt, in order
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # read_text lets no such character through
 _TITLE_ROWS = 10  # a header is looked for this far down
@@ -107,7 +108,11 @@ def _text_of(item: Any, field: str | None, place: str) -> str:
             raise InputError(
                 f"{place} has no field {field or 'prompt'!r}. Name one as the column: {_listed(keys)}."
             )
-        item = item[keys[texts[0] if found is None else found]]
+        chosen = texts[0] if found is None else found
+        halves = ([_find_name(keys, [name]) for name in pair] for pair in _HALVES if not field)
+        whole = next((pair for pair in halves if chosen in pair and set(pair) <= set(texts)), None)
+        parts = [item[key] for index in whole or () for at, key in enumerate(keys) if at == index]
+        item = "\n\n".join(part for part in parts if part.strip()) if whole else item[keys[chosen]]
     if isinstance(item, list):  # a chat
         turns = [turn.get("content", turn.get("value")) if isinstance(turn, dict) else turn for turn in item]
         item = "\n\n".join(turns) if all(isinstance(turn, str) for turn in turns) else None  # type: ignore[arg-type]

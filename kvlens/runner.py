@@ -54,6 +54,7 @@ class Runner:
     def __init__(self, most_queued: float = math.inf, replay_seconds: float = 0.0) -> None:
         """A finished run answers identical requests for `replay_seconds`."""
         self._most_queued, self._replay_seconds = most_queued, replay_seconds
+        self.pauses = True  # whether a run that outlasts its turn gives way
         self._lock = threading.Condition()
         self._queue: list[_Work] = []  # the first has the turn
         self._turn_began = 0.0
@@ -106,13 +107,13 @@ class Runner:
                 self._announce_places()
 
     def _announce_places(self) -> None:
-        wait = 0.0
+        wait, under_way = 0.0, sum(work.seconds > 0 for work in self._queue)
         for place, work in enumerate(self._queue):
             if place:
-                stage = "Paused for others: number" if work.snapshots else "Number"
-                work.show(
-                    replace(work.state, progress=Progress(f"{stage} {place} in the queue, {_about(wait)}"))
-                )
+                stage = f"{'Paused for others: number' if work.snapshots else 'Number'} {place} in the queue"
+                is_held = work.long and not work.snapshots and under_way > MOST_PAUSED
+                outlook = f"until one of {under_way} long runs has ended" if is_held else _about(wait)
+                work.show(replace(work.state, progress=Progress(f"{stage}, {outlook}")))
             spent = time.monotonic() - self._turn_began if place == 0 and self._turn_began else 0.0
             usual = self._usual_seconds.get(work.kind, FIRST_GUESS_SECONDS)
             wait += max(1.0, (work.turn if work.seconds else min(work.turn, usual)) - spent)
@@ -167,7 +168,7 @@ class Runner:
     def _gives_way(self, work: _Work) -> bool:
         with self._lock:
             spent, others = time.monotonic() - self._turn_began, self._queue[1:]
-            if spent < work.turn or not others or not work.viewers:
+            if spent < work.turn or not others or not work.viewers or not self.pauses:
                 return False
             if sum(other.snapshots is not None for other in others) >= MOST_PAUSED:
                 # No room for another long one to begin, so those that have not go behind this one.

@@ -9,7 +9,7 @@ import gradio as gr
 import pytest
 
 from components import compare_views as views
-from components import lane_controls, notices
+from components import lane_controls, links, notices
 from components.compare import CompareTab
 from components.host import is_local
 from components.services import Services
@@ -165,3 +165,16 @@ def test_a_column_marks_the_first_different_token_and_owns_its_failure():
 @pytest.mark.parametrize(("position", "index"), [(0, 1), (2, 1), (1, 4), (1, -1), ("1", 1), (None, None)])
 def test_a_click_on_no_token_shows_the_hint(position, index):
     assert views.token_detail(sample_run(), position, index) == views.token_hint()
+
+
+def test_a_links_values_must_suit_their_controls():
+    with gr.Blocks():
+        head, count = gr.Slider(0, 8, 0, label="Head"), gr.Slider(1, 4, 2, label="How many")
+        kinds = gr.CheckboxGroup([2, 4], label="Bits")
+    linking = links.by_label({head, count, kinds}, open_ended=[head])
+    assert linking.describe({head: 12, count: 2, kinds: [4]}) == {"head": 12, "bits": [4]}
+    filled = linking.fill({"head": ["12"], "bits": ["4"]})
+    assert filled == {head: gr.update(value=12, maximum=12), count: 2, kinds: [4]}
+    for query in ({"how-many": ["5"]}, {"how-many": ["nan"]}, {"head": ["-1"]}, {"bits": ["3"]}):
+        with pytest.raises(InputError):
+            linking.fill(query)

@@ -269,3 +269,8 @@ def test_stop_reaches_into_a_prefill_and_leaves_nothing_behind(engine, monkeypat
         finished(engine, ["full"], "64x1x1", watch=watch)
     assert not torch.autograd._profiler_enabled()
     assert not any(module._forward_pre_hooks for module in engine.model.modules())
+
+
+def test_a_large_batch_leaves_none_of_a_stock_caches_prompt_unquantized(engine):
+    (row,) = finished(engine, ["quanto:4,residual=32"], "70x2x32").results
+    assert (row.chunk, row.quantized_tokens) == (32, 70)

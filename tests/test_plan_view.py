@@ -1,13 +1,12 @@
 """The Plan view in Chromium. The server runs in this process and loads no weights."""
 
 import json
-import shutil
 import threading
 from contextlib import contextmanager
 
 import gradio as gr
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from components import charts, plan_views, theme
 from components.launch import build
@@ -76,7 +75,7 @@ def test_a_new_model_waits_for_a_run_and_a_known_one_does_not():
 
     form.services.runner.submit(run)
     waiting = form.updates({"Model to plan for": "Llama-2-7B"})
-    assert "Waiting for the run" in next(waiting)[form.view._notice]
+    assert "Number 1 in the queue" in next(waiting)[form.view._notice]
     assert "Will Mistral" in form.shown({"Batch": 2})
     release.set()
     assert "Will Llama-2-7B fit?" in " ".join(list(waiting)[-1].values())
@@ -89,7 +88,7 @@ def test_a_models_name_is_escaped():
 
 
 @contextmanager
-def visiting(local):
+def visiting(browser, local):
     app = build(Services(local=local))
     _, address, _ = app.launch(
         server_name="127.0.0.1",
@@ -97,14 +96,12 @@ def visiting(local):
         quiet=True,
         ssr_mode=False,
         theme=theme.THEME,
-        css=theme.static_text("app.css") + theme.static_text("plan.css"),
+        css=theme.stylesheet(),
         app_kwargs={"routes": [charts.PLOTLY_ROUTE]},
     )
-    expect.set_options(timeout=60_000)
     try:
-        with sync_playwright() as playwright:
-            browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-            page, faults = browser.new_page(viewport={"width": 1440, "height": 900}), []
+        with browser.new_page(viewport={"width": 1440, "height": 900}) as page:
+            faults = []
             page.set_default_timeout(60_000)
             page.on("pageerror", lambda error: faults.append(error))
             page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
@@ -117,7 +114,7 @@ def visiting(local):
 
 
 @pytest.mark.browser
-def test_a_visitor_plans_a_shipped_model_and_their_own(tmp_path):
+def test_a_visitor_plans_a_shipped_model_and_their_own(browser, tmp_path):
     def upload(text):
         (tmp_path / "config.json").write_text(text)
         with page.expect_file_chooser() as chooser:
@@ -128,7 +125,7 @@ def test_a_visitor_plans_a_shipped_model_and_their_own(tmp_path):
         page.get_by_label(menu, exact=True).click()
         page.get_by_role("option", name=choice, exact=True).click()
 
-    with visiting(local=False) as page:
+    with visiting(browser, local=False) as page:
         summary, notice = page.locator("#plan-summary"), page.locator("#plan-notice")
         half = summary.locator("tbody tr").first.locator("td")
         expect(summary).to_contain_text("128 KiB of cache a token")

@@ -6,7 +6,7 @@ import pytest
 
 from kvlens import presets
 from kvlens.errors import InputError
-from kvlens.promptsets import read_prompt_set, shipped_passages
+from kvlens.promptsets import parse_prompt_set, read_prompt_set, shipped_passages
 from tests.tiny import SMOLLM
 
 LINES = ["Où est le café, s'il vous plaît?", 'Say "hello"; then stop.', "Name three rivers, longest first."]
@@ -137,3 +137,10 @@ def test_shipped_passages_are_long_enough_and_not_the_calibration_set():
     passages, tokenizer = shipped_passages(), AutoTokenizer.from_pretrained(SMOLLM)
     assert len(set(passages) - {preset.text for preset in presets.prompts()}) == 12
     assert min(map(len, tokenizer(passages)["input_ids"])) > 700
+
+
+def test_a_prompt_in_two_fields_is_joined_unless_one_is_named():
+    lines = '{"instruction": "Add.", "input": "1, 2"}\n{"question": "Who?", "context": "Bees."}\n'
+    lines += '{"instruction": "Count.", "input": ""}'
+    assert parse_prompt_set(lines, "a.jsonl") == ["Add.\n\n1, 2", "Bees.\n\nWho?", "Count."]
+    assert parse_prompt_set(lines.split("\n")[0], "a.jsonl", "input") == ["1, 2"]

@@ -65,6 +65,13 @@ def test_a_preset_is_replayed_and_a_visitors_prompt_never(client):
     assert not any(client.predict(prompt="My secret.", **QUICK)["replayed"] for _ in range(2))
 
 
+def test_a_prefill_is_reused_for_its_own_visitor_only(client, server):
+    other = Client(server, auth=("other", PASSWORD), verbose=False)
+    runs = [visitor.predict(prompt="The same secret.", **QUICK) for visitor in (client, client, other)]
+    other.close()
+    assert [run["prefill_reused"] for run in runs] == [False, True, False]
+
+
 def test_visitors_at_once_each_get_their_own_text(client):
     def texts(prompt):
         run = client.predict(prompt=prompt, **QUICK)

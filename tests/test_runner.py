@@ -231,6 +231,7 @@ def test_only_a_few_long_runs_hold_memory_at_once_and_a_paused_one_is_freed(endl
     for _ in range(20):
         assert until(runner.submit(finishes)).run == DONE
     assert len(endless.open) == MOST_PAUSED + 1
+    assert sweeps[-1].state.progress.stage.endswith("until one of 4 long runs has ended")
     for sweep in sweeps[:-1]:
         sweep.cancel()
     started(sweeps[-1])

@@ -144,9 +144,9 @@ def test_long_prompts_are_cut_and_short_ones_joined():
     texts, _, notes = cut(["one", "a long prompt", "two", "three", "four"])
     assert texts == ["a long pro", "one\ntwo\nth"]
     assert "(3 of them) were joined" in notes and "left over (1)" in notes
-    texts, _, notes = cut([f"prompt number {n}" for n in range(12)], count=2)
+    texts, _, notes = cut([f"prompt {n} of twelve" for n in range(12)], count=2)
     assert len(texts) == 2 and "last 10 of the 12" in notes
-    assert len(cut([f"prompt number {n}" for n in range(12)])[0]) == 12
+    assert len(cut([f"prompt {n} of twelve" for n in range(12)])[0]) == 12
 
 
 def test_a_long_text_gives_several_passages():
@@ -259,3 +259,15 @@ def test_bad_input(cli, tiny_folder, tmp_path, arguments, message):
         "sweep", "--model", tiny_folder, "--engine", "transformers", "--cells", tmp_path, *arguments
     )
     assert (status, out) == (2, "") and message in err
+
+
+def test_intervals_from_eight_prompts_mostly_hold_the_truth():
+    intervals = sweep_tally.bootstrap(np.random.default_rng(0).normal(size=(2000, 8)), 0)
+    assert 0.92 < np.mean((intervals[:, 1] < 0) & (intervals[:, 2] > 0)) < 0.97
+
+
+def test_prompts_with_one_long_preamble_do_not_count_as_many(run):
+    preamble = " ".join(map(str, range(100)))
+    done = run(caches=["half"], prompts=[f"{preamble} Question {n}" for n in range(5)], count=2)[-1]
+    assert any("(4 of them) were left out" in note for note in done.notes)
+    assert len(set(done.prompts)) == len(done.prompts)

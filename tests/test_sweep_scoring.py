@@ -8,6 +8,8 @@ from kvlens.caches import BACKENDS, cache_bytes, make_cache, parse_spec
 from kvlens.engines import Engine
 from kvlens.errors import InputError
 from kvlens.experiments.scoring import read_reference, score
+from kvlens.experiments.sweep_size import mean_size
+from kvlens.runs import ignore
 from tests import tiny
 from tests.helpers import decode, runnable
 
@@ -85,3 +87,17 @@ def test_tokens_scored_before_any_were_quantized_are_counted():
     assert list(counts.values()) == [0, 0, 30 - 14, 30]
     with pytest.raises(InputError, match="none to score"):
         read_reference(engine, [1, 2, 3], 2)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_the_size_is_the_mean_of_what_decoding_holds(family):
+    engine = Engine(tiny.tiny_model(family), None)
+    prefill = engine.prefill(tiny.random_tokens(PREFIX)[0].tolist())
+    values = sum(map(engine.geometry.values_cached, range(PREFIX + 1, PREFIX + SCORED + 1)))
+    for spec in map(parse_spec, [*SPECS, "packed:2,group=16,window=0,blocklist=0"]):
+        cache, sizes = engine.fill_cache(spec, prefill), []
+        for token in tiny.random_tokens(SCORED)[0]:
+            engine.step(token[None], cache)
+            sizes.append(cache_bytes(cache))
+        expected = round(np.mean(sizes)), pytest.approx(8 * sum(sizes) / values)
+        assert mean_size(engine, spec, PREFIX, SCORED, ignore) == expected, spec

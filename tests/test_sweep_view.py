@@ -18,20 +18,18 @@ def public():
         return SweepView(Services(local=False))
 
 
-def order(view, **changes):
+def order(view, upload=None, **changes):
     controls = {name: part for name, part in vars(view).items() if isinstance(part, gr.components.Component)}
     values = {part: changes.get(name[1:], part.value) for name, part in controls.items()}
+    values |= dict.fromkeys(view._own.inputs) | {view._own.upload: upload}
     return view._order(values | {view._model.control: view._model.control.value})
 
 
-def test_a_public_server_keeps_nothing_of_a_visitors(public, tmp_path, monkeypatch):
-    monkeypatch.setenv("GRADIO_TEMP_DIR", str(tmp_path / "uploads"))
-    uploaded, other = tmp_path / "uploads" / "mine.txt", tmp_path / "other.txt"
-    uploaded.parent.mkdir()
-    for path in (uploaded, other):
-        path.write_text("A secret.\nAnother.")
-        upload = public._read(str(path), "")[public._upload]
-    assert not uploaded.exists() and other.exists()
+def test_two_visitors_can_upload_one_handout_and_neither_run_is_shared_or_kept(public, tmp_path):
+    path = tmp_path / "handout.txt"  # Gradio gives equal uploads one path
+    path.write_text("A secret.\nAnother.")
+    upload, again = (public._own._read(str(path), "")[public._own.upload] for _ in range(2))
+    assert upload == again
     task = order(public, upload=upload, count=None)
     assert (task.settings.prompts, task.settings.count) == (["A secret.", "Another."], 8)
     assert task.settings.cells is None and not task.shared and order(public).shared
@@ -44,6 +42,7 @@ def test_a_public_server_keeps_nothing_of_a_visitors(public, tmp_path, monkeypat
         ({"count": 12}, "100,000 tokens"),
         ({"prompt_tokens": 2000}, "1,024 prefilled"),
         ({"scored_tokens": 300}, "256 scored"),
+        ({"caches": ["hqq:4,residual=1"]}, "residual of at least 32"),
         ({"caches": ["half"] * 41}, "40 caches"),
         ({"caches": ["fp8,scales=scales.json"]}, "does not read files"),
     ],

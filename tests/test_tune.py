@@ -262,7 +262,7 @@ def test_the_command(cli, tiny_folder, tmp_path):
 def test_a_public_server_caps_the_work():
     with gr.Blocks(analytics_enabled=False):
         view = TuneView(Services(local=False))
-    controls = (view.model.control, view.goal, view.amount, view.prompts, *view.counts.values())
+    controls = (view.model.control, view.goal, view.amount, *view.own.inputs, *view.counts.values())
     values = {control: control.value for control in controls}
     assert view.order(values).settings.like == "packed:3"
     assert view.order(values | {view.goal: "memory", view.amount: "2MiB"}).settings.memory == 2**21

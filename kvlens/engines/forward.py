@@ -80,6 +80,9 @@ class Engine:
         self._last_prefill = Prefill(tuple(token_ids), logits, cache, time.perf_counter() - started)
         return self._last_prefill
 
+    def forget_prefill(self) -> None:
+        self._last_prefill = None
+
     @torch.no_grad()
     def fill_cache(self, spec: CacheSpec, prefill: Prefill, watch: Watch = ignore) -> Cache:
         """The cache that `spec` would hold after that prefill."""

@@ -49,6 +49,10 @@ class EngineStore:
         self._kept = [*(other for other in self._kept if other is not found), found]
         return found
 
+    def forget_prefills(self) -> None:
+        for engine in self._alive.values():
+            engine.forget_prefill()
+
     def _make_room(self, model: str, need: int) -> None:
         budget = self._budget or 0
         if self._budget is not None and need > budget:

@@ -34,7 +34,10 @@ class Forecast:
     def chunk(self, workload: BenchWorkload) -> int:
         """Unless one was given, a pass takes about as many tokens whatever the batch, as in a server."""
         share = TOKENS_A_PASS[self._engine.device.type] // workload.batch
-        return min(workload.input, self._chunk or max(SMALLEST_CHUNK, share - share % SMALLEST_CHUNK))
+        usual = max(SMALLEST_CHUNK, share - share % SMALLEST_CHUNK)
+        if isinstance(backend := self._spec.backend, GroupwiseBackend):
+            usual = max(usual, backend.residual)  # or much of the prompt would stay unquantized
+        return min(workload.input, self._chunk or usual)
 
     def peak(self, workload: BenchWorkload) -> int:
         config = self._engine.model.config.get_text_config(decoder=True)

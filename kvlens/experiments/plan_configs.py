@@ -17,6 +17,7 @@ from kvlens.textfiles import read_json_object
 # transformers builds an object for each of these, so a wild count would take all the memory there is.
 _COUNT = re.compile(r"(^|_)(layers?|blocks|experts|depth|labels)$")
 MAX_COUNT = 2048
+MAX_LAYERS = 256  # each is built and tried, on the thread that everyone's runs wait for
 
 
 class ShippedGeometry(BaseModel):
@@ -83,8 +84,9 @@ def _only_data(item: Any, name: str) -> Any:
     if not isinstance(item, dict):
         return item
     for key, value in item.items():
-        if _COUNT.search(key) and isinstance(value, int | float) and value > MAX_COUNT:
-            raise InputError(f"{name} sets {key[:60]} above {MAX_COUNT:,}, too many to plan for. Check it.")
+        most = MAX_LAYERS if key.endswith(("layer", "layers")) else MAX_COUNT
+        if _COUNT.search(key) and isinstance(value, int | float) and value > most:
+            raise InputError(f"{name} sets {key[:60]} above {most:,}, too many to plan for. Check it.")
     return {
         key: _only_data(value, name)
         for key, value in item.items()

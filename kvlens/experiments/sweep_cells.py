@@ -23,15 +23,18 @@ from kvlens.textfiles import check_writable, read_json_object, write_atomically
 
 SCHEMA = 1
 _MEASURING_CODE = (
-    *("caches/*.py", "kernels/*.py", "engines/*.py", "geometry.py"),
-    *(f"experiments/{name}.py" for name in ("divergence", "scoring", "sweep_speed", "sweep_worker")),
+    *("caches/*.py", "kernels/**/*.py", "engines/*.py", "geometry.py"),
+    *(
+        f"experiments/{name}.py"
+        for name in ("divergence", "scoring", "sweep_size", "sweep_speed", "sweep_worker")
+    ),
 )
 _IDENTITIES: WeakKeyDictionary[Engine, str] = WeakKeyDictionary()
 _Result = TypeVar("_Result", bound=Record)
 
 
 class Cell(Record):
-    """One cache on one prompt. All but `kl` and the sizes are means over the scored tokens."""
+    """One cache on one prompt. All but `kl` are means over the scored tokens."""
 
     kl: list[Nats] = Field(min_length=1)
     log_prob: float

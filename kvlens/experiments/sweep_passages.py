@@ -43,10 +43,16 @@ def cut_passages(tokenizer: Any, settings: SweepSettings, watch: Watch) -> Passa
     long_prompts: list[str] = []
     pending: list[int] = []  # short prompts, joined
     waiting = joined = 0  # how many of them are in `pending`, and in `pieces`
+    beginnings: set[tuple[int, ...]] = set()
+    repeated = 0
     for prompt in prompts:
         if len(pieces) == most:
             break
         if len(token_ids := encode(prompt)) >= length:
+            if (beginning := tuple(token_ids[:length])) in beginnings:
+                repeated += 1
+                continue
+            beginnings.add(beginning)
             pieces.append(token_ids[:length])
             long_prompts.append(prompt)
             continue
@@ -64,9 +70,15 @@ def cut_passages(tokenizer: Any, settings: SweepSettings, watch: Watch) -> Passa
             f"Prompts of fewer than {total:,} tokens ({joined:,} of them) were joined, in order, until long "
             "enough. Ask for fewer prompt tokens or scored tokens to measure each on its own."
         )
+    if repeated:
+        notes.append(
+            f"Prompts whose first {total:,} tokens are those of an earlier one ({repeated:,} of them) were "
+            "left out, since they would repeat its figures. Take off what they share, or use more tokens."
+        )
     if waiting:
         notes.append(f"Short prompts that were left over ({waiting:,}) were not scored.")
-    if (unread := len(prompts) - len(long_prompts) - joined - waiting) and settings.prompts is not None:
+    unread = len(prompts) - len(long_prompts) - joined - waiting - repeated
+    if unread and settings.prompts is not None:
         notes.append(f"The last {unread:,} of the {len(prompts):,} prompts were not needed for the count.")
     if (missing := wanted - len(pieces)) > 0:
         stretches = _later_stretches([encode(prompt, missing + 1) for prompt in long_prompts], length)

@@ -1,10 +1,13 @@
 """From cells to each cache's figures, with intervals bootstrapped over prompts."""
 
+from statistics import NormalDist
+
 import numpy as np
 from numpy.typing import NDArray
 
 from kvlens.experiments.sweep_cells import Cell
 from kvlens.runs.sweep_rows import Estimate, Figures, Row
+from kvlens.student import student_t
 
 RESAMPLES = 1000
 GROWTH = 1.05  # figures are made anew once the cells have grown by this factor, which keeps the cost linear
@@ -86,7 +89,9 @@ def bootstrap(by_prompt: NDArray[np.float64], seed: int) -> NDArray[np.float64]:
     generator = np.random.default_rng(seed)
     batches = (generator.integers(count, size=(100, count)) for _ in range(RESAMPLES // 100))
     resampled = np.hstack([by_prompt[:, draws].mean(-1) for draws in batches])
-    return np.hstack([means, np.quantile(resampled, [0.025, 0.975], axis=1).T])
+    # Plain percentiles take the sample's spread for the true one. Widen them as Student's t would.
+    tail = NormalDist().cdf(-student_t(count) * (count / (count - 1)) ** 0.5)
+    return np.hstack([means, np.quantile(resampled, [tail, 1 - tail], axis=1).T])
 
 
 def _estimate(figures: NDArray[np.float64]) -> Estimate:

@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from kvlens.experiments.scoring import Reference, read_reference, score
 from kvlens.experiments.sweep_cells import Cell, digest, engine_identity, spec_identity
 from kvlens.experiments.sweep_grid import caches_of
 from kvlens.experiments.sweep_passages import Passages, cut_passages
+from kvlens.experiments.sweep_size import mean_size
 from kvlens.experiments.sweep_speed import time_decoding
 from kvlens.runs import Environment, Watch
 from kvlens.runs.sweep import SweepSettings
@@ -63,6 +65,7 @@ class Worker:
         self._environment = where = engine.environment()
         self._hardware = f"{where.hardware} ({where.threads} threads, {where.dtype}, {where.engine} engine)"
         self._machine = digest(platform.node(), self._hardware)
+        self._size = cache(partial(mean_size, engine, watch=watch))
         self._last: tuple[tuple[list[int], int], Reference] | None = None
 
     def plan(self, settings: SweepSettings) -> Plan:
@@ -93,6 +96,7 @@ class Worker:
         try:
             self._check_fit(spec, len(job.token_ids))
             scores = score(self._engine, reference, spec, self._watch)
+            held, bits = self._size(spec, job.prefix, len(scores.kl))
             return Cell(
                 kl=scores.kl.tolist(),
                 log_prob=scores.log_prob.mean(),
@@ -101,8 +105,8 @@ class Worker:
                 squared_probability_change=np.square(scores.probability_change).mean(),
                 top1_agreement=scores.agrees.mean(),
                 share_reading_codes=scores.tokens_reading_codes / len(scores.kl),
-                cache_bytes=scores.cache_bytes,
-                bits_per_value=scores.bits_per_value,
+                cache_bytes=held,
+                bits_per_value=bits,
             )
         except InputError as error:
             return Failure(str(error))

@@ -8,7 +8,7 @@ from kvlens.report.labels import MISSING, nats, percent, short_spec
 from kvlens.runs.sweep import SweepRun
 from kvlens.runs.sweep_rows import REFERENCE, Estimate, Figures, Recommendation, Row
 
-FEW_PROMPTS = 8
+FEW_PROMPTS = 30
 _FRONT_KEY = (
     "Lower and further left is better. Bars are 95% intervals, and a larger dot decodes faster. "
     "In the app, a click opens a cache in Compare."
@@ -210,9 +210,11 @@ def _row_notes(run: SweepRun) -> list[str]:
 def _method(run: SweepRun) -> str:
     caution = ""
     if len(run.prompts) < FEW_PROMPTS:
-        caution = " One prompt gives none." if len(run.prompts) == 1 else " From so few they are too narrow."
+        caution = " KL has a long tail, so from this few they are too narrow, mostly at the top."
+    if len(run.prompts) == 1:
+        caution = " One prompt gives none."
     return (
-        f"Bits per value are counted at {run.prompt_tokens + run.scored_tokens:,} tokens, with scales and "
+        f"Bits per value are averaged over the scored tokens, from {run.prompt_tokens:,} on, with scales and "
         "the tokens that are still exact, so they come closer to the nominal width on longer texts. "
         f"Intervals are bootstrapped over prompts, since a prompt's tokens are not independent.{caution}"
     )

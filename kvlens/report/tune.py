@@ -8,10 +8,8 @@ from kvlens.report.document import Block, Cell, Report, Table, Text, Verbatim
 from kvlens.report.labels import MISSING, nats, percent
 from kvlens.report.tune_figures import charts, name_of
 from kvlens.runs.tune import Trial, TuneRun
+from kvlens.student import student_t
 from kvlens.units import format_bytes
-
-# Student's t for a 95% interval, by degrees of freedom. On so few texts a bootstrap's is too narrow.
-_STUDENT = {1: 12.71, 2: 4.31, 3: 3.19, 4: 2.78, 5: 2.58, 6: 2.45, 7: 2.37, 9: 2.27, 14: 2.15, 24: 2.07}
 
 
 def report(run: TuneRun) -> Report:
@@ -35,8 +33,8 @@ def kl_ratio(ours: Sequence[float], theirs: Sequence[float]) -> tuple[float, flo
 
 
 def _half_width(samples: Sequence[float]) -> float:
-    student = min(value for freedom, value in _STUDENT.items() if freedom < len(samples))
-    return student * stdev(samples) / math.sqrt(len(samples))
+    """By Student's t: on so few texts a bootstrap's interval is too narrow."""
+    return student_t(len(samples)) * stdev(samples) / math.sqrt(len(samples))
 
 
 def _context(run: TuneRun) -> str:
@@ -56,7 +54,10 @@ def _verdict(run: TuneRun) -> Iterator[str]:
         yield f"No packed spec safely meets that limit. {answer.cache} is the most exact; past it, use half."
     elif answer.role != "by layer":
         kind = "the spec that you gave" if answer.role == "given" else "a uniform spec"
-        yield f"Bits by layer did not beat {answer.cache} on the tuning texts, so the answer is {kind}."
+        if any(other.role == "by layer" for other in others):
+            yield f"Bits by layer did not beat {answer.cache} on the tuning texts, so the answer is {kind}."
+        else:
+            yield f"No split of bits by layer was found to beat {answer.cache}, so the answer is {kind}."
     if not answer.held_out:
         yield "No held-out text has been measured."
         return
