@@ -15,7 +15,7 @@ from kvlens.experiments.compare import compare
 from kvlens.runs import CompareRun, CompareSettings, load_run
 from tests.serving import serving
 
-ROUNDS = 2
+ROUNDS = 3
 # Seconds from the click until the page shows a new run's first token, and its last.
 TIMED_RUN = """() => new Promise((resolve) => {
     const start = performance.now(), since = () => (performance.now() - start) / 1000;
@@ -26,7 +26,9 @@ TIMED_RUN = """() => new Promise((resolve) => {
         if (first === null && state === 'Running' && text) first = since();
         if (first !== null && state === 'Done') { observer.disconnect(); resolve([first, since()]); }
     });
-    observer.observe(document.body, {childList: true, subtree: true, characterData: true});
+    for (const part of document.querySelectorAll('#caption, #columns')) {
+        observer.observe(part, {childList: true, subtree: true, characterData: true});
+    }
     [...document.querySelectorAll('button')].find((button) => button.textContent.trim() === 'Run').click();
 })"""
 
@@ -64,9 +66,9 @@ def main() -> None:
             first, app_seconds, run = in_the_app(page, prompt)
             assert not run.prefill_reused
             tokens = max(len(lane.token_ids) for lane in run.lanes) - 1
-            print(f"round {number}: first token after {first:.2f} s", file=sys.stderr)
             firsts.append(first)
             rates.append((tokens / app_seconds, tokens / without_the_app(run.settings, store)))
+            print(f"round {number}: first token {first:.2f} s, tokens/s {rates[-1]}", file=sys.stderr)
         reused = in_the_app(page, prompt)[0]
     app, command_line = (statistics.median(column) for column in zip(*rates[1:], strict=True))
     print_table(

@@ -19,7 +19,7 @@ from .theme import static_text
 
 __all__ = ["RunView", "Updates", "Visit"]
 
-REPORT_SECONDS = 2.0  # between redrawings, which take processor time from the run being measured
+REPORT_SECONDS = 3.0  # between redrawings, which take processor time from the run being measured
 _LABELS = {"running": "Running", "done": "Done", "stopped": "Stopped"}
 
 

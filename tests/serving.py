@@ -5,8 +5,10 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 ROOT = Path(__file__).parents[1]
 PATIENCE = 240  # seconds; a first run downloads the model and compiles the kernels
@@ -35,5 +37,8 @@ def serving(folder, arguments=(ROOT / "app.py",), python=sys.executable, **envir
             time.sleep(0.2)
         yield f"http://127.0.0.1:{port}/"
     finally:
+        with suppress(psutil.NoSuchProcess):
+            for child in psutil.Process(server.pid).children(recursive=True):
+                child.kill()
         server.kill()
         server.wait()
