@@ -72,13 +72,17 @@ def growth(few: int) -> tuple[float, float]:
                 pass
             return time.perf_counter() - started
 
-        seconds(2)
-        for count in (few, 10 * few):
-            elapsed = seconds(count)
+        def mebibytes(count: int) -> float:
             tracemalloc.start()  # in a run of its own, which it slows
             seconds(count)
-            costs.append((count, elapsed, tracemalloc.get_traced_memory()[1] / 2**20))
+            _, peak = tracemalloc.get_traced_memory()
             tracemalloc.stop()
+            return peak / 2**20
+
+        seconds(2)
+        for count in (few, 10 * few):
+            # The lesser of two, since one may hold a resizing of Python's own table of interned names.
+            costs.append((count, seconds(count), min(mebibytes(count), mebibytes(count))))
     rows = [[str(count), f"{elapsed:.2f}", f"{peak:.2f}"] for count, elapsed, peak in costs]
     print_table(["prompts", "seconds", "peak of Python's and NumPy's allocations, MiB"], rows)
     return costs[1][1] / costs[0][1], costs[1][2] / costs[0][2]

@@ -3,8 +3,8 @@
 import os
 import secrets
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import gradio as gr
 import torch
@@ -92,7 +92,8 @@ def launch(
         if memory_budget is None and not local:
             memory_budget = available_bytes(choose_device(device)) // 2
     services = Services(local, device, engine, store=EngineStore(memory_budget), models=_menu(models))
-    page = build(services)
+    with _one_torch_thread():
+        page = build(services)
     page.launch(
         server_name=host,
         server_port=port,
@@ -119,6 +120,18 @@ def launch(
             print(f"* Others on this network join at {address}", flush=True)
     with suppress(KeyboardInterrupt):
         page.block_thread()
+
+
+@contextmanager
+def _one_torch_thread() -> Iterator[None]:
+    """Each thread that does parallel work keeps a team of its own. Once there are more of those threads than
+    cores, GNU OpenMP lets them all sleep at every barrier, which slows the decoding for good."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _menu(models: Sequence[str]) -> list[presets.ModelPreset]:

@@ -1,5 +1,8 @@
 """A Llama-shaped model's weights, held once for both the kernels and transformers' forward pass."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -9,6 +12,17 @@ from torch import Tensor, nn
 from kvlens.units import round_up
 
 _LARGEST_WIDENED = 2**23  # elements; a larger matrix is widened a slice at a time
+_WEIGHTS_FIRST = ContextVar("weights_first", default=False)
+
+
+@contextmanager
+def for_few_tokens() -> Iterator[None]:
+    """Multiply as W xᵀ, which is faster for a short pass, and rounds a little unlike transformers."""
+    token = _WEIGHTS_FIRST.set(True)
+    try:
+        yield
+    finally:
+        _WEIGHTS_FIRST.reset(token)
 
 
 class WideningLinear(nn.Linear):
@@ -16,7 +30,10 @@ class WideningLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         if self.weight.dtype == input.dtype or self.weight.numel() <= _LARGEST_WIDENED:
-            return nn.functional.linear(input, self.weight.to(input.dtype), self.bias)
+            weight = self.weight.to(input.dtype)
+            if self.bias is None and _WEIGHTS_FIRST.get():
+                return (weight @ input.flatten(0, -2).T).T.contiguous().view(*input.shape[:-1], -1)
+            return nn.functional.linear(input, weight, self.bias)
         slices = self.weight.split(max(1, _LARGEST_WIDENED // 4 // self.in_features))
         output = torch.cat([nn.functional.linear(input, part.to(input.dtype)) for part in slices], dim=-1)
         return output if self.bias is None else output + self.bias

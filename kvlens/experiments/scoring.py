@@ -15,6 +15,7 @@ from kvlens.caches.backend import Workload
 from kvlens.caches.feeding import chunks_as_decoded
 from kvlens.caches.layer import our_layers
 from kvlens.engines import Engine, Prefill
+from kvlens.engines.weights import for_few_tokens
 from kvlens.errors import InputError
 from kvlens.experiments.divergence import kl_divergence, log_probabilities
 from kvlens.runs import Progress, Watch, ignore
@@ -108,7 +109,7 @@ def _distributions(
     passes, done = chunks_as_decoded(engine.model, fed[None].to(engine.device), cache), 0
     while done < len(fed):
         read_codes = any(layer.quantized_tokens for layer in our_layers(cache))
-        with watching_layers(engine, watch, Progress("Scoring", done / len(fed))):
+        with watching_layers(engine, watch, Progress("Scoring", done / len(fed))), for_few_tokens():
             logits = next(passes)[0].cpu()
         for block in logits.split(ROWS_AT_A_TIME):
             yield slice(done, done + len(block)), log_probabilities(block), read_codes

@@ -11,6 +11,7 @@ import torch
 from transformers.cache_utils import Cache
 
 from kvlens.caches import CacheSpec, cache_bytes
+from kvlens.caches.fused import FusedLayer, Handle
 from kvlens.caches.window import WindowedLayer
 from kvlens.engines import Engine
 from kvlens.runs import Progress, Watch
@@ -31,9 +32,14 @@ def mean_size(engine: Engine, spec: CacheSpec, prefix: int, scored: int, watch: 
         inner = backend.make_layer(shape)
         layer = inner if shape.window is None else WindowedLayer(inner, shape.window)
         layer.fill(keys, values)
+        if isinstance(inner, FusedLayer):
+            inner.is_bridged = lambda: True  # or each step would dequantize it
         for _ in range(scored):
             watch(Progress(f"Sizing {spec}"))
-            layer.update(keys[:, :, :1], values[:, :, :1])
+            handle, _ = layer.update(keys[:, :, :1], values[:, :, :1])
+            if isinstance(handle, Handle):
+                handle.layer.append(handle.keys, handle.values, None)
+                handle.layer.settle(lambda: None)
             total += count * cache_bytes(Cache(layers=[inner]))
     cached = sum(map(engine.geometry.values_cached, range(prefix + 1, prefix + scored + 1)))
     return round(total / scored), 8 * total / cached
