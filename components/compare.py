@@ -20,7 +20,7 @@ from .services import Services
 from .streaming import Frame
 from .theme import QUIET
 
-CHART_SECONDS = 3.0  # charts are dear to draw, and a verdict that changed faster could not be read
+CHART_SECONDS = 4.0  # charts are dear to draw, and a verdict that changed faster could not be read
 
 
 class CompareTab(JobView):

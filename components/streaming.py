@@ -25,9 +25,9 @@ from kvlens.runner import Job, JobState
 from .theme import panel, static_text
 
 Frame = dict[str, str]  # the values of live panels, by name
-FRAME_SECONDS = 0.2
+FRAME_SECONDS = 0.3  # each frame costs a browser on the same machine about as much as a step
 LATE_FRAME_SECONDS = 0.75  # a job that yields seldom still shows its progress
-POLL_SECONDS = 0.1
+POLL_SECONDS = 0.15
 HEARTBEAT_SECONDS = 5  # a proxy closes a connection that stays silent
 
 
