@@ -13,6 +13,7 @@ from transformers.cache_utils import Cache
 from kvlens.caches import CacheSpec, cache_bytes, check_cache, parse_spec
 from kvlens.caches.backend import Workload
 from kvlens.caches.feeding import chunks_as_decoded
+from kvlens.caches.fused import FusedLayer
 from kvlens.caches.layer import our_layers
 from kvlens.engines import Engine, Prefill
 from kvlens.engines.weights import for_few_tokens
@@ -107,6 +108,9 @@ def _distributions(
 ) -> Iterator[tuple[slice, Tensor, bool]]:
     """Some rows, their log-probabilities, and whether the cache held codes when they were computed."""
     passes, done = chunks_as_decoded(engine.model, fed[None].to(engine.device), cache), 0
+    for layer in our_layers(cache):
+        if isinstance(layer, FusedLayer) and engine.dtype == torch.float32:
+            layer.is_bridged = lambda: False  # for many queries the model's own attention is faster
     while done < len(fed):
         read_codes = any(layer.quantized_tokens for layer in our_layers(cache))
         with watching_layers(engine, watch, Progress("Scoring", done / len(fed))), for_few_tokens():
