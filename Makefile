@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # hqq would otherwise try to build CUDA kernels that the cache does not use.
 export DISABLE_CUDA := 1
+# pip would compile every module, which takes over a minute. Python compiles and keeps those that it needs.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test lint test-oldest test-space chromium record load-test gpu-check
 .PHONY: bench-quality bench-speed bench-app bench-sweep bench-memory bench-tune bench-lessons bench-onnx
@@ -21,7 +23,7 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml requirements.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]"
 	touch $@
 
 # For the browser tests.
@@ -29,7 +31,7 @@ chromium:
 	@command -v chromium >/dev/null || { \
 		if command -v apt-get >/dev/null; then \
 			sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \
-			$$sudo apt-get update -qq && $$sudo apt-get install -y -qq chromium; \
+			$$sudo apt-get update -qq && $$sudo apt-get install -y -qq --no-install-recommends chromium fonts-liberation; \
 		else echo "The browser tests need Chromium on PATH, as chromium."; exit 1; fi; }
 
 # The contract tests on the lowest version of each library that requirements.txt admits.

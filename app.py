@@ -5,7 +5,10 @@ import os
 if os.environ.get("SPACES_ZERO_GPU"):
     import spaces  # noqa: F401  (ZeroGPU must patch torch before anything uses it)
 
-from components.launch import launch
+from kvlens.libraries import collector_paused
+
+with collector_paused():
+    from components.launch import launch
 
 if __name__ == "__main__":
     launch()

@@ -1,7 +1,22 @@
-"""Keeping one broken library from taking the others down."""
+"""Importing large libraries: quickly, and without one that is broken taking the others down."""
 
+import gc
 import importlib
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Without Python's cycle collector, which takes a third of the time of importing torch or Gradio."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def set_aside_broken_hqq() -> None:

@@ -1,15 +1,15 @@
 """KV caches for transformers models, named by specs such as `packed:4`."""
 
-# ruff: noqa: E402
-from kvlens.libraries import set_aside_broken_hqq
+from kvlens.libraries import collector_paused, set_aside_broken_hqq
 
-set_aside_broken_hqq()
+with collector_paused():
+    set_aside_broken_hqq()
 
-from kvlens.caches.build import check_cache, make_cache, predict_bytes
-from kvlens.caches.feeding import prefill_in_chunks
-from kvlens.caches.registry import BACKENDS, unavailable_reason
-from kvlens.caches.size import cache_bytes
-from kvlens.caches.spec import CacheSpec, parse_spec, quote_path
+    from kvlens.caches.build import check_cache, make_cache, predict_bytes
+    from kvlens.caches.feeding import prefill_in_chunks
+    from kvlens.caches.registry import BACKENDS, unavailable_reason
+    from kvlens.caches.size import cache_bytes
+    from kvlens.caches.spec import CacheSpec, parse_spec, quote_path
 
 __all__ = [
     "BACKENDS",

@@ -11,6 +11,7 @@ import typer
 
 from kvlens.cli import shared
 from kvlens.errors import InputError
+from kvlens.libraries import collector_paused
 from kvlens.runs.plan import parse_size
 
 
@@ -54,8 +55,10 @@ def serve(
     if importlib.util.find_spec(package) is None:
         package = "components"
         sys.path.insert(0, str(Path(__file__).parents[2]))
+    with collector_paused():
+        launch = importlib.import_module(f"{package}.launch").launch
     try:
-        importlib.import_module(f"{package}.launch").launch(
+        launch(
             host,
             port,
             device,

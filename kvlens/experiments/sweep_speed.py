@@ -1,6 +1,5 @@
 """A cache's decoding speed: alone, a token at a time, and paying for its flushes."""
 
-import gc
 import time
 from dataclasses import dataclass
 from itertools import cycle, islice
@@ -16,6 +15,7 @@ from kvlens.caches.layer import our_layers
 from kvlens.engines import Engine, Prefill
 from kvlens.engines.devices import synchronize
 from kvlens.experiments.scoring import watching_layers
+from kvlens.libraries import collector_paused
 from kvlens.runs import Progress, Watch
 
 WARM_UP_STEPS = 2
@@ -74,14 +74,9 @@ def time_decoding(engine: Engine, spec: CacheSpec, prefill: Prefill, watch: Watc
 
 
 def _time_step(engine: Engine, token: Tensor, cache: Cache) -> float:
-    was_collecting = gc.isenabled()
-    gc.disable()  # one full collection takes as long as ten steps, and is no cache's doing
-    try:
+    with collector_paused():  # one full collection takes as long as ten steps, and is no cache's doing
         synchronize(engine.device)
         started = time.perf_counter()
         engine.step(token, cache)
         synchronize(engine.device)
         return time.perf_counter() - started
-    finally:
-        if was_collecting:
-            gc.enable()
