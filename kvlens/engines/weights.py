@@ -12,17 +12,19 @@ from torch import Tensor, nn
 from kvlens.units import round_up
 
 _LARGEST_WIDENED = 2**23  # elements; a larger matrix is widened a slice at a time
-_WEIGHTS_FIRST = ContextVar("weights_first", default=False)
+_FEW_TOKENS = ContextVar("few_tokens", default=False)
+# torch multiplies with MKL on x86, and MKL leaves its best kernels unused on AMD's processors.
+_PREFER_ONEDNN = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 
 
 @contextmanager
 def for_few_tokens() -> Iterator[None]:
-    """Multiply as W xᵀ, which is faster for a short pass, and rounds a little unlike transformers."""
-    token = _WEIGHTS_FIRST.set(True)
+    """Multiply in the way that is fastest for a short pass, which rounds a little unlike transformers."""
+    token = _FEW_TOKENS.set(True)
     try:
         yield
     finally:
-        _WEIGHTS_FIRST.reset(token)
+        _FEW_TOKENS.reset(token)
 
 
 class WideningLinear(nn.Linear):
@@ -31,12 +33,18 @@ class WideningLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if self.weight.dtype == input.dtype or self.weight.numel() <= _LARGEST_WIDENED:
             weight = self.weight.to(input.dtype)
-            if self.bias is None and _WEIGHTS_FIRST.get():
-                return (weight @ input.flatten(0, -2).T).T.contiguous().view(*input.shape[:-1], -1)
+            if self.bias is None and _FEW_TOKENS.get():
+                return _multiply_few(input.flatten(0, -2), weight).view(*input.shape[:-1], -1)
             return nn.functional.linear(input, weight, self.bias)
         slices = self.weight.split(max(1, _LARGEST_WIDENED // 4 // self.in_features))
         output = torch.cat([nn.functional.linear(input, part.to(input.dtype)) for part in slices], dim=-1)
         return output if self.bias is None else output + self.bias
+
+
+def _multiply_few(rows: Tensor, weight: Tensor) -> Tensor:
+    if _PREFER_ONEDNN and rows.is_cpu and rows.dtype == torch.float32:
+        return nn.functional.linear(rows.to_mkldnn(), weight).to_dense()
+    return (weight @ rows.T).T.contiguous()
 
 
 def compute_in_float32(model: Any) -> None:
