@@ -4,12 +4,14 @@ python -m benchmarks.sweep [--quick]
 """
 
 import argparse
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 import tracemalloc
 from collections.abc import Iterator
+from itertools import islice
 
 from benchmarks.common import SMALL, Target, finish, print_table
 from kvlens.engines import EngineStore
@@ -20,6 +22,8 @@ from kvlens.report.sweep import report
 from kvlens.runs.sweep import SweepRun, SweepSettings
 
 FIRST_POINT = "first point"
+STARTS = 3
+GROWTH_CACHES = ["llamacpp:8", "llamacpp:4"]
 REHEARSAL = {"caches": ["packed:4"], "count": 1, "prompt_tokens": 96, "scored_tokens": 16}
 
 
@@ -41,7 +45,7 @@ def run_default(quick: bool) -> None:
     sys.exit(any(row.error or not row.speed for row in run.rows))  # a failed cache would save time
 
 
-def time_default(quick: bool) -> tuple[float, float]:
+def time_default(quick: bool, to_the_end: bool = True) -> tuple[float, float]:
     """Seconds from starting a process to the first quantized cache's point, and to the process's end."""
     command = [sys.executable, "-m", "benchmarks.sweep", "--default-only", *["--quick"] * quick]
     started, first = time.perf_counter(), float("inf")
@@ -49,6 +53,9 @@ def time_default(quick: bool) -> tuple[float, float]:
         for line in child.stdout or ():
             if line.strip() == FIRST_POINT:
                 first = time.perf_counter() - started
+                if not to_the_end:
+                    child.kill()
+                    return first, first
             else:
                 print(line, end="")
     if child.returncode:
@@ -60,32 +67,43 @@ def growth(few: int) -> tuple[float, float]:
     """Of time and memory, at ten times the prompts. A tiny model lets the sweep's own bookkeeping show."""
     from tests import tiny
 
-    store, costs = EngineStore(), []
+    store = EngineStore()
     with tempfile.TemporaryDirectory() as folder:
         model = tiny.save(tiny.tiny_model(), folder)
 
-        def seconds(count: int) -> float:
-            prompts = [f"This is prompt {number}. " * 6 for number in range(count)]
+        def snapshots(count: int) -> Iterator[SweepRun]:
+            prompts = [f"Prompt {number} of {count:4}. " * 6 for number in range(count)]
             sizes = {"prompt_tokens": 64, "scored_tokens": 32, "speed": False}
-            started = time.perf_counter()
-            for _ in drawn(store, model=model, caches=["llamacpp:8", "llamacpp:4"], prompts=prompts, **sizes):
-                pass
-            return time.perf_counter() - started
+            return drawn(store, model=model, caches=GROWTH_CACHES, prompts=prompts, **sizes)
 
         def mebibytes(count: int) -> float:
             tracemalloc.start()  # in a run of its own, which it slows
-            seconds(count)
+            seconds_for(snapshots(count))
             _, peak = tracemalloc.get_traced_memory()
             tracemalloc.stop()
             return peak / 2**20
 
-        seconds(2)
-        for count in (few, 10 * few):
-            # The lesser of two, since one may hold a resizing of Python's own table of interned names.
-            costs.append((count, seconds(count), min(mebibytes(count), mebibytes(count))))
-    rows = [[str(count), f"{elapsed:.2f}", f"{peak:.2f}"] for count, elapsed, peak in costs]
-    print_table(["prompts", "seconds", "peak of Python's and NumPy's allocations, MiB"], rows)
-    return costs[1][1] / costs[0][1], costs[1][2] / costs[0][2]
+        seconds_for(snapshots(2))
+        # Ten short sweeps take turns with the tenths of the long one, so that the host's drift cancels.
+        long_sweep, tenth, short, long = snapshots(10 * few), few * (1 + len(GROWTH_CACHES)), 0.0, 0.0
+        for _ in range(10):
+            short += seconds_for(snapshots(few)) / 10
+            long += seconds_for(islice(long_sweep, tenth))
+        long += seconds_for(long_sweep)
+        # The lesser of two, since one may hold a resizing of Python's own table of interned names.
+        small, large = (min(mebibytes(count), mebibytes(count)) for count in (few, 10 * few))
+    print_table(
+        ["prompts", "seconds", "peak of Python's and NumPy's allocations, MiB"],
+        [[str(few), f"{short:.2f}", f"{small:.2f}"], [str(10 * few), f"{long:.2f}", f"{large:.2f}"]],
+    )
+    return long / short, large / small
+
+
+def seconds_for(snapshots: Iterator[SweepRun]) -> float:
+    started = time.perf_counter()
+    for _ in snapshots:
+        pass
+    return time.perf_counter() - started
 
 
 def main() -> None:
@@ -97,11 +115,13 @@ def main() -> None:
         run_default(options.quick)
     EngineStore().get(SMALL)  # so that the model and the compiled kernels are on disk
     first, whole = time_default(options.quick)
+    firsts = [first, *(time_default(options.quick, to_the_end=False)[0] for _ in range(STARTS - 1))]
+    print("Seconds to the first point:", ", ".join(f"{seconds:.1f}" for seconds in firsts), end="\n\n")
     time_growth, memory_growth = growth(3 if options.quick else 50)
     finish(
         [
             Target("default sweep, seconds", whole, 300, at_most=True),
-            Target("its first quantized point, seconds", first, 15, at_most=True),
+            Target("its first quantized point, median seconds", statistics.median(firsts), 15, at_most=True),
             Target("time at 10× the prompts (10, and a tenth for noise)", time_growth, 11, at_most=True),
             Target("memory at 10× the prompts", memory_growth, 10, at_most=True),
         ]
