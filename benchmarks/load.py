@@ -110,9 +110,12 @@ def own_prompts(room: Room, clients: int) -> tuple[float, float, int]:
 
     *prompts, spacer = different_prompts(clients + 1, PROMPT_TOKENS)
     visitors = [visitor(*numbered) for numbered in enumerate(prompts)]
-    alone = [timed(work) for work in visitors]
+    # Half go alone before the crowd and half after it, so that the host's drift cancels.
+    alone = [timed(work) for work in visitors[: clients // 2]]
     visitor(0, spacer)()  # or the last prompt's prefill could be reused
     together, texts = at_once(visitors)
+    visitor(0, spacer)()
+    alone += [timed(work) for work in visitors[clients // 2 :]]
     differing = sum(own != text for (_, own), text in zip(alone, texts, strict=True))
     return together, sum(seconds for seconds, _ in alone), differing
 

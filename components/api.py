@@ -1,6 +1,5 @@
 """Compare, for `gradio_client`. It waits in the page's queue, under the page's limits."""
 
-import asyncio
 import time
 from collections.abc import AsyncIterator
 from typing import Any
@@ -14,9 +13,9 @@ from kvlens.runs import CompareRun
 
 from .compare_order import comparison
 from .services import Services
+from .streaming import until_next_poll
 
 UPDATE_SECONDS = 1.0  # an update is also where Gradio notices that the caller has left
-POLL_SECONDS = 0.2
 
 
 def lay_out(services: Services) -> None:
@@ -47,12 +46,12 @@ def lay_out(services: Services) -> None:
         except InputError as error:
             raise _refusal(str(error)) from None
         try:
-            due = 0.0
+            due, sent = 0.0, None
             while not (state := job.state).finished:
-                if time.monotonic() >= due:
-                    due = time.monotonic() + UPDATE_SECONDS
+                if time.monotonic() >= due and state is not sent:
+                    due, sent = time.monotonic() + UPDATE_SECONDS, state
                     yield _update(state)
-                await asyncio.sleep(POLL_SECONDS)
+                await until_next_poll(job.state)
         finally:
             job.cancel()
         if state.error or state.run is None:

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 
 import gradio as gr
 import torch
+from gradio.context import LocalContext
 from starlette.middleware import Middleware
 from starlette.responses import Response
 from starlette.routing import Route
@@ -59,6 +60,7 @@ def build(services: Services) -> gr.Blocks:
         api.lay_out(services)
         page.load(_first_tab, None, pages, **theme.QUIET)
         page.unload(services.leave)
+        page.unload(_shrink_closed_page)
     page.queue(default_concurrency_limit=HANDLERS_AT_ONCE)
     # Gradio polls its queue every millisecond, and each poll takes a core and the GIL from the decoding.
     page._queue.sleep_when_free = page._queue.progress_update_sleep_when_free = QUEUE_POLL_SECONDS
@@ -67,6 +69,13 @@ def build(services: Services) -> gr.Blocks:
 
 def _first_tab(request: gr.Request) -> object:
     return gr.update(selected="learn") if "lesson" in request.query_params else gr.skip()
+
+
+def _shrink_closed_page(request: gr.Request) -> None:
+    """Gradio keeps a megabyte of layout for each page, for deep links, which the app does not use. The
+    page's runs stay, since a closed connection may be a laptop that will wake again."""
+    if (page := LocalContext.blocks.get()) and request.session_hash:
+        page.state_holder[request.session_hash].config_values.clear()
 
 
 def launch(

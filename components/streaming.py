@@ -27,8 +27,15 @@ from .theme import panel, static_text
 Frame = dict[str, str]  # the values of live panels, by name
 FRAME_SECONDS = 0.3  # each frame costs a browser on the same machine about as much as a step
 LATE_FRAME_SECONDS = 0.75  # a job that yields seldom still shows its progress
-POLL_SECONDS = 0.15
+POLL_SECONDS, QUEUED_POLL_SECONDS = 0.15, 0.6
 HEARTBEAT_SECONDS = 5  # a proxy closes a connection that stays silent
+
+
+async def until_next_poll(state: JobState) -> None:
+    """Each waking takes the interpreter from the compute thread. So those who are far back in the queue
+    look seldom, and all wake together."""
+    period = QUEUED_POLL_SECONDS if state.place > 1 else POLL_SECONDS
+    await asyncio.sleep(period - time.monotonic() % period)
 
 
 class Feed:
@@ -72,7 +79,7 @@ class Feed:
                     yield f"data: {json.dumps({'panels': changes, 'finished': finished})}\n\n"
                 if finished:
                     return
-                await asyncio.sleep(POLL_SECONDS)
+                await until_next_poll(self.job.state)
         finally:
             self.job.cancel()
             self.job.between_steps, self._shown = None, {}

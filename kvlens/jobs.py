@@ -34,6 +34,7 @@ class JobState:
     finished: bool = False
     cancelled: bool = False
     replayed: bool = False  # computed for an identical request, not for this one
+    place: int = 0  # in the queue; 0 once it has the turn
 
 
 class Job:

@@ -113,7 +113,7 @@ class Runner:
                 stage = f"{'Paused for others: number' if work.snapshots else 'Number'} {place} in the queue"
                 is_held = work.long and not work.snapshots and under_way > MOST_PAUSED
                 outlook = f"until one of {under_way} long runs has ended" if is_held else _about(wait)
-                work.show(replace(work.state, progress=Progress(f"{stage}, {outlook}")))
+                work.show(replace(work.state, progress=Progress(f"{stage}, {outlook}"), place=place))
             spent = time.monotonic() - self._turn_began if place == 0 and self._turn_began else 0.0
             usual = self._usual_seconds.get(work.kind, FIRST_GUESS_SECONDS)
             wait += max(1.0, (work.turn if work.seconds else min(work.turn, usual)) - spent)
@@ -151,9 +151,7 @@ class Runner:
         with self._lock:
             if not work.viewers:
                 raise Cancelled
-            work.show(
-                replace(work.state, progress=event) if isinstance(event, Progress) else JobState(run=event)
-            )
+            work.show(JobState(event, work.state.run) if isinstance(event, Progress) else JobState(run=event))
 
     def _between_steps(self, work: _Work) -> None:
         self._close_abandoned()

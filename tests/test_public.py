@@ -1,5 +1,6 @@
 """A public server, as its visitors and `gradio_client` meet it."""
 
+import asyncio
 import os
 import pickle
 import socket
@@ -8,13 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
+import gradio as gr
 import httpx
 import pytest
+from gradio.state_holder import StateHolder
 from gradio_client import Client
 from gradio_client.exceptions import AppError
 
 from components import host, limits
 from components.compare_order import comparison
+from components.launch import build
 from components.services import Services
 from kvlens import presets
 from kvlens.errors import InputError
@@ -140,6 +144,24 @@ def test_a_page_has_a_few_jobs_at_most_and_they_end_when_it_closes(monkeypatch):
     services.leave(page)
     assert all(job.state.cancelled for job in jobs)
     blocker.cancel()
+
+
+def test_a_closed_page_gives_up_its_copy_of_the_layout_and_keeps_its_runs():
+    page, holder = build(Services(local=False)), StateHolder()
+    holder.set_blocks(page)
+    visit = next(number for number, block in page.blocks.items() if isinstance(block, gr.State))
+    closed, still_open = holder["closed"], holder["open"]
+    closed[visit] = "its run"
+
+    async def close():
+        for event in page.fns.values():
+            if event.targets == [(None, "unload")]:
+                await page.process_api(event, [], closed, gr.Request(session_hash="closed"))
+
+    with ThreadPoolExecutor(1) as pool:  # this thread may have Playwright's event loop
+        pool.submit(asyncio.run, close()).result()
+    assert list(closed.components) == [] and list(still_open.components) != []
+    assert holder["closed"][visit] == "its run"
 
 
 def test_the_address_to_join_is_each_interface_that_others_can_reach(monkeypatch):

@@ -138,6 +138,7 @@ def test_everyone_sees_their_place_and_moves_up_when_someone_leaves():
     second, third = runner.submit(finishes), runner.submit(finishes)
     assert second.state.progress.stage == "Number 1 in the queue, about 15 s to wait"
     assert third.state.progress.stage == "Number 2 in the queue, about 30 s to wait"
+    assert [job.state.place for job in (first, second, third)] == [0, 1, 2]
     second.cancel()
     assert third.state.progress.stage.startswith("Number 1 in the queue")
     assert runner.is_busy
