@@ -35,6 +35,7 @@ from kvlens.experiments.bench_fit import next_batch
 from kvlens.geometry import Geometry
 from kvlens.kernels import attention, attention_torch
 from kvlens.kernels.layout import Scoring
+from kvlens.libraries import collector_paused
 from kvlens.runs.bench import Probe
 
 DYNAMIC, PACKED, QUANTO = "DynamicCache", "packed:4", "quanto:4"
@@ -235,11 +236,12 @@ def _decode(engine: Engine, cache: Cache, batch: int, steps: int) -> None:
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:
-    synchronize(device)
-    started = time.perf_counter()
-    work()
-    synchronize(device)
-    return time.perf_counter() - started
+    with collector_paused():
+        synchronize(device)
+        started = time.perf_counter()
+        work()
+        synchronize(device)
+        return time.perf_counter() - started
 
 
 def _kernel(cache: Cache) -> str:

@@ -21,6 +21,7 @@ from kvlens.engines import Engine, Prefill, load_engine
 from kvlens.experiments.divergence import kl_divergence, log_probabilities
 from kvlens.kernels import attention
 from kvlens.kernels.layout import Scoring
+from kvlens.libraries import collector_paused
 
 SHORT, LONG = 512, 4096
 ROUNDS, STEPS = 8, 16  # 128 steps in all, so that every cache pays for its flushes
@@ -35,9 +36,10 @@ def take_turns(contenders: dict[str, Turn], rounds: int = ROUNDS) -> dict[str, l
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for number in range(rounds + 1):
         for name, turn in contenders.items():
-            started = time.perf_counter()
-            turn(number)
-            seconds[name].append(time.perf_counter() - started)
+            with collector_paused():
+                started = time.perf_counter()
+                turn(number)
+                seconds[name].append(time.perf_counter() - started)
     return {name: times[1:] for name, times in seconds.items()}
 
 

@@ -1,5 +1,6 @@
 """Builds the page and serves it."""
 
+import gc
 import os
 import secrets
 import sys
@@ -103,6 +104,7 @@ def launch(
     services = Services(local, device, engine, store=EngineStore(memory_budget), models=_menu(models))
     with _one_torch_thread():
         page = build(services)
+    gc.freeze()  # or each full collection would go over the libraries, and halt the app for most of a second
     page.launch(
         server_name=host,
         server_port=port,

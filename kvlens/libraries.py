@@ -9,7 +9,8 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Without Python's cycle collector, which takes a third of the time of importing torch or Gradio."""
+    """Without Python's cycle collector. It takes a third of the time of importing torch or Gradio, and
+    afterwards one full collection takes as long as dozens of steps, so it must stay out of what is timed."""
     was_collecting = gc.isenabled()
     gc.disable()
     try:

@@ -18,6 +18,7 @@ from kvlens.caches.feeding import call_model
 from kvlens.engines.devices import hardware_name, synchronize
 from kvlens.errors import InputError, first_line
 from kvlens.geometry import Geometry
+from kvlens.libraries import collector_paused
 from kvlens.runs import Environment, Progress, Watch, ignore
 
 
@@ -67,7 +68,7 @@ class Engine:
         self._last_prefill = last = None
         cache = make_exact_cache(self.model.config)
         # One pass, as `generate` makes: chunks would round differently, and a 2-bit cache magnifies that.
-        with self._reporting(watch, f"Reading the prompt ({len(token_ids):,} tokens)"):
+        with collector_paused(), self._reporting(watch, f"Reading the prompt ({len(token_ids):,} tokens)"):
             started = time.perf_counter()
             try:
                 logits = call_model(self.model, torch.tensor([token_ids], device=self.device), cache)[0, -1]
@@ -77,7 +78,8 @@ class Engine:
                     "Try a shorter one, and check that the tokenizer is the model's own."
                 ) from error
             synchronize(self.device)
-        self._last_prefill = Prefill(tuple(token_ids), logits, cache, time.perf_counter() - started)
+            seconds = time.perf_counter() - started
+        self._last_prefill = Prefill(tuple(token_ids), logits, cache, seconds)
         return self._last_prefill
 
     def forget_prefill(self) -> None:

@@ -22,6 +22,7 @@ from kvlens.engines.memory import Meter
 from kvlens.errors import InputError
 from kvlens.experiments.bench_lanes import BenchLane
 from kvlens.experiments.bench_malloc import handing_blocks_back, is_tidy
+from kvlens.libraries import collector_paused
 from kvlens.runs.bench import BenchWorkload, Repeat
 from kvlens.units import GIB, MIB, ceil_div
 
@@ -131,7 +132,7 @@ class Trial:
 
     @contextmanager
     def _on_the_clock(self) -> Iterator[None]:
-        with ExitStack() as hooks:
+        with collector_paused(), ExitStack() as hooks:
             for block in self._blocks:  # so that Stop need not wait for a whole chunk
                 hooks.enter_context(block.register_forward_pre_hook(self._tick_if_due))
             started = self._now()

@@ -19,6 +19,7 @@ from kvlens.engines.memory import peak_allocated
 from kvlens.engines.text import Transcript, token_label
 from kvlens.errors import first_line
 from kvlens.experiments.divergence import kl_divergence, log_probabilities, mean_and_error
+from kvlens.libraries import collector_paused
 from kvlens.runs import Candidate, Divergence, Lane, MemorySample, Watch
 
 STEPS_BETWEEN_PEAKS = 32
@@ -83,11 +84,12 @@ class LiveLane:
         token = torch.tensor(self.transcript.token_ids[-1:], device=engine.device)
         sampled = is_last or len(self.step_seconds) % STEPS_BETWEEN_PEAKS == 0
         peak = self._peak_of_next_step() if sampled or self._flushes_next() else None
-        synchronize(engine.device)
-        started = time.perf_counter()
-        logits = engine.step(token, cache)
-        synchronize(engine.device)
-        seconds = time.perf_counter() - started
+        with collector_paused():
+            synchronize(engine.device)
+            started = time.perf_counter()
+            logits = engine.step(token, cache)
+            synchronize(engine.device)
+            seconds = time.perf_counter() - started
         log_probs = log_probabilities(logits[0])
         self.step_seconds.append(seconds)
         self._measure_cache(peak)

@@ -74,7 +74,7 @@ def time_decoding(engine: Engine, spec: CacheSpec, prefill: Prefill, watch: Watc
 
 
 def _time_step(engine: Engine, token: Tensor, cache: Cache) -> float:
-    with collector_paused():  # one full collection takes as long as ten steps, and is no cache's doing
+    with collector_paused():
         synchronize(engine.device)
         started = time.perf_counter()
         engine.step(token, cache)
