@@ -18,7 +18,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from kvlens.kernels.jit import routine
-from kvlens.kernels.simd import I8, I16, I32, I64, LANES, Emitter
+from kvlens.kernels.simd import I8, I16, I32, I64, LANES, MANY_REGISTERS, Emitter
 
 # Formats. Packed integer codes go by their width in bits.
 CODE_FORMATS = (1, 2, 3, 4, 5, 8)
@@ -119,7 +119,9 @@ def _emit_dot_rows(builder: ir.IRBuilder, form: int, count: int, *arguments: ir.
 def _emit_mix_rows(builder: ir.IRBuilder, form: int, count: int, *arguments: ir.Value) -> None:
     weights, weight_stride, matrix, rows, columns, out, out_stride = arguments
     packed = form in CODE_FORMATS
-    bulk = builder.and_(columns, I64(-2 * LANES))
+    # Two vectors' width hides the latency of each addition, but halves the speed if the sums spill.
+    is_wide = MANY_REGISTERS or count == 1 or not packed
+    bulk = builder.and_(columns, I64(-2 * LANES)) if is_wide else I64(0)
     for start, stop, lanes in ((I64(0), bulk, 2 * LANES), (bulk, columns, LANES)):
         emit = Emitter(builder, lanes)
         with _loop(builder, start, stop, lanes) as column:

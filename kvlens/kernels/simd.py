@@ -20,15 +20,15 @@ VECTOR_BYTES = 4 * LANES
 F32, I8, I16, I32, I64 = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 
 
-def _converts_half_floats() -> bool:
-    if platform.machine().lower() in ("arm64", "aarch64"):
-        return True
+def _has_feature(name: str) -> bool:
     features = numba.config.CPU_FEATURES
-    return "+f16c" in (binding.get_host_cpu_features().flatten() if features is None else features)
+    return f"+{name}" in (binding.get_host_cpu_features().flatten() if features is None else features)
 
 
-# Without such an instruction LLVM would call a runtime function that numba does not link.
-NATIVE_HALF = _converts_half_floats()
+# Without an instruction that widens float16, LLVM would call a runtime function that numba does not link.
+NATIVE_HALF = platform.machine().lower() in ("arm64", "aarch64") or _has_feature("f16c")
+# AVX-512's registers hold 32 of our vectors; those of AVX2 and of NEON hold 8.
+MANY_REGISTERS = _has_feature("avx512f")
 
 
 class Emitter:
