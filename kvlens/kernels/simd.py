@@ -29,8 +29,8 @@ def _has_feature(name: str) -> bool:
 NATIVE_HALF = platform.machine().lower() in ("arm64", "aarch64") or _has_feature("f16c")
 # AVX-512's registers hold 32 of our vectors; those of AVX2 and of NEON hold 8.
 MANY_REGISTERS = _has_feature("avx512f")
-# AMD, which alone has SSE4a, is fastest with a non-temporal prefetch (0). On Intel that reads the weights 40% slower
-# than a prefetch into L2 (2).
+# AMD, which alone has SSE4a, is fastest with a non-temporal prefetch (0). On Intel that reads the weights
+# over a third slower than a prefetch into L2 (2).
 PREFETCH_LOCALITY = 0 if _has_feature("sse4a") else 2
 
 
