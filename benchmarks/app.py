@@ -9,11 +9,11 @@ import time
 from playwright.sync_api import Page, sync_playwright
 
 from benchmarks.common import SMALL, Target, finish, print_environment, print_table
+from benchmarks.serving import serving
 from kvlens import presets
 from kvlens.engines import EngineStore
 from kvlens.experiments.compare import compare
 from kvlens.runs import CompareRun, CompareSettings, load_run
-from tests.serving import serving
 
 ROUNDS = 3
 # Seconds from the click until the page shows a new run's first token, and its last.

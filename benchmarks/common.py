@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pydoc_data.topics import topics
 
 from kvlens import presets
-from kvlens.engines import Engine
+from kvlens.engines import TransformersEngine
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -25,7 +25,7 @@ def passages() -> list[str]:
     ]
 
 
-def tokens_of(engine: Engine, text: str, count: int) -> list[int]:
+def tokens_of(engine: TransformersEngine, text: str, count: int) -> list[int]:
     token_ids = engine.tokenizer(text, verbose=False)["input_ids"][:count]
     assert len(token_ids) == count, "the passage is too short"
     return list(token_ids)
@@ -49,7 +49,7 @@ def print_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     print(flush=True)
 
 
-def print_environment(model: str, engine: Engine) -> None:
+def print_environment(model: str, engine: TransformersEngine) -> None:
     environment = engine.environment()
     versions = ", ".join(f"{name} {version}" for name, version in environment.versions.items())
     print(f"{model} on {environment.hardware}, {environment.threads} threads; {versions}\n", flush=True)

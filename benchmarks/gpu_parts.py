@@ -27,13 +27,14 @@ from transformers.cache_utils import Cache
 from benchmarks.gpu import ROOT
 from kvlens import cache_bytes, make_cache, parse_spec
 from kvlens.caches.layer import our_layers
-from kvlens.engines import Engine
+from kvlens.engines import TransformersEngine
 from kvlens.engines.devices import hardware_name, synchronize
 from kvlens.engines.forward import installed_versions
 from kvlens.engines.memory import give_back_freed, is_out_of_memory, peak_allocated
-from kvlens.experiments.bench_fit import next_batch
+from kvlens.experiments.bench.fit import next_batch
 from kvlens.geometry import Geometry
-from kvlens.kernels import attention, attention_torch
+from kvlens.kernels import attention
+from kvlens.kernels.attention import unfused
 from kvlens.kernels.layout import Scoring
 from kvlens.libraries import collector_paused
 from kvlens.runs.bench import Probe
@@ -92,7 +93,7 @@ def measure_attention(size: Size, deadline: float) -> Figures:
             layer.fill(keys, values)
             case = (query, layer.stored_rows(), layer.stored_blocks(), Scoring(shape.key_dim**-0.5))
             calls[spec].append(partial(attention.attend, *case))
-        (found, kernel), expected = attention.attend(*case), attention_torch.attend(*case)
+        (found, kernel), expected = attention.attend(*case), unfused.attend(*case)
         errors[spec] = float((found - expected).norm() / expected.norm())
         yield {"relative_error": errors}
         _require_triton(spec, kernel)
@@ -208,10 +209,10 @@ def _config(size: Size) -> Any:
     return AutoConfig.for_model(**json.loads(preset.read_text())["config"] | size.shape)
 
 
-def _engine(size: Size) -> Engine:
+def _engine(size: Size) -> TransformersEngine:
     with torch.device(size.device):
         model = AutoModelForCausalLM.from_config(_config(size), dtype=DTYPE, attn_implementation="sdpa")
-    return Engine(model, None)
+    return TransformersEngine(model, None)
 
 
 def _states(config: Any, batch: int, tokens: int, device: torch.device) -> list[Tensor]:
@@ -221,7 +222,7 @@ def _states(config: Any, batch: int, tokens: int, device: torch.device) -> list[
     ]
 
 
-def _filled(engine: Engine, name: str, batch: int, tokens: int) -> Cache:
+def _filled(engine: TransformersEngine, name: str, batch: int, tokens: int) -> Cache:
     config = engine.model.config
     cache = DynamicCache(config=config) if name == DYNAMIC else make_cache(name, engine.model)
     for layer in cache.layers:
@@ -229,7 +230,7 @@ def _filled(engine: Engine, name: str, batch: int, tokens: int) -> Cache:
     return cache
 
 
-def _decode(engine: Engine, cache: Cache, batch: int, steps: int) -> None:
+def _decode(engine: TransformersEngine, cache: Cache, batch: int, steps: int) -> None:
     tokens = torch.arange(batch, device=engine.device) % engine.model.config.vocab_size
     for _ in range(steps):
         tokens = engine.step(tokens, cache).argmax(-1)

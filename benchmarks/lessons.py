@@ -9,16 +9,15 @@ import time
 from benchmarks.common import Target, finish, print_environment, print_table
 from kvlens.engines import EngineStore
 from kvlens.experiments.inside import inside
-from kvlens.experiments.lessons import (
-    experiment_of,
+from kvlens.lessons.files import Lesson
+from kvlens.lessons.report import unmet
+from kvlens.lessons.running import (
     inside_recording_path,
     opening_inside,
     recording_path,
     runnable_shelf,
     settings_of,
 )
-from kvlens.lessons import Lesson
-from kvlens.report.lesson import unmet
 from kvlens.runs import Run, ignore, save_run
 
 
@@ -27,7 +26,7 @@ def run_alone(lesson: Lesson, store: EngineStore) -> tuple[Run, float]:
     settings = settings_of(lesson)
     store.get(lesson.model).prefill([0])
     started = time.perf_counter()
-    *_, run = experiment_of(lesson)(settings, store, ignore)
+    *_, run = lesson.kind.experiment(settings, store, ignore)
     return run, time.perf_counter() - started
 
 

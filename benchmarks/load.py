@@ -16,9 +16,9 @@ from transformers import AutoTokenizer
 
 from benchmarks.common import SMALL, Target, finish, passages, print_table
 from benchmarks.page_client import PageClient
+from benchmarks.serving import ROOT, serving
 from kvlens.engines.text import encode_prompt
 from kvlens.units import MIB
-from tests.serving import ROOT, serving
 
 PROMPT_TOKENS, NEW_TOKENS, LANE = 300, 48, "packed:4"
 LESSON_BUTTON = "Run the lesson"

@@ -19,16 +19,16 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from benchmarks import tiny
 from benchmarks.common import Target, finish, print_table
 from kvlens.engines import EngineStore
 from kvlens.engines.memory import give_back_freed
 from kvlens.experiments.bench import bench
-from kvlens.experiments.bench_malloc import TIDY_MALLOC
-from kvlens.experiments.bench_row import MEMORY_MEASURED
+from kvlens.experiments.bench.malloc import TIDY_MALLOC
+from kvlens.experiments.bench.row import MEMORY_MEASURED
 from kvlens.runs import Progress
 from kvlens.runs.bench import BenchSettings, BenchWorkload
 from kvlens.units import KIB, format_bytes
-from tests import tiny
 
 CACHES = ["full", "quanto:4", "packed:4"]
 WORKLOAD, QUICK_WORKLOAD = "512x8x16", "256x4x2"

@@ -9,15 +9,15 @@ import torch
 from transformers import AutoTokenizer
 
 from benchmarks.common import SMALL, Target, finish, print_table
+from benchmarks.transplants import plant_key_outliers, transplant
 from kvlens import presets
-from kvlens.engines import Engine, EngineStore
-from kvlens.engines.onnx_cache import FORMS
-from kvlens.engines.onnx_engine import OnnxEngine
-from kvlens.engines.onnx_export import kept_export
+from kvlens.caches.onnx import FORMS
+from kvlens.engines import EngineStore, TransformersEngine
+from kvlens.engines.onnx.engine import OnnxEngine
+from kvlens.engines.onnx.export import kept_export
 from kvlens.engines.text import encode_prompt
 from kvlens.experiments.compare import compare
 from kvlens.runs import CompareRun, CompareSettings
-from tests.real_weights import plant_key_outliers, transplant
 
 STEPS, WINDOW = 64, 128
 CHECKPOINTS = {"llama": SMALL, "gpt2": "openai-community/gpt2"}
@@ -36,7 +36,7 @@ def model_for(name: str, scratch: Path) -> str:
     return str(scratch / name)
 
 
-def tokens_from_own_prefill(run: CompareRun, engine: Engine) -> list[int]:
+def tokens_from_own_prefill(run: CompareRun, engine: TransformersEngine) -> list[int]:
     """A lane starts from the shared prefill. Here the graph reads the prompt too, as when deployed."""
     exported = OnnxEngine(kept_export(run.settings.model, FORMS[32]), FORMS[32], engine.geometry, None)
     prompt = torch.tensor([encode_prompt(engine.tokenizer, run.settings.prompt, False, 0, None)])

@@ -9,14 +9,14 @@ from pydoc_data.topics import topics
 import torch
 
 from benchmarks.common import SMALL, Target, finish, passages, print_environment, print_table, tokens_of
+from benchmarks.transplants import plant_key_outliers, transplant
 from kvlens import cache_bytes, parse_spec
 from kvlens.caches.feeding import logits_as_decoded
 from kvlens.caches.scales import model_identity
-from kvlens.engines import Engine, Prefill, load_engine
-from kvlens.experiments.calibrate import calibrate
-from kvlens.experiments.divergence import kl_divergence, log_probabilities
+from kvlens.calibration.maxima import calibrate
+from kvlens.engines import Prefill, TransformersEngine, load_engine
 from kvlens.folders import cache_folder
-from tests.real_weights import plant_key_outliers, transplant
+from kvlens.measure.divergence import kl_divergence, log_probabilities
 
 PREFIX, SCORED, SIZED_AT = 1024, 256, 4096
 SPECS = [
@@ -34,7 +34,7 @@ INGREDIENTS = [
 ]
 
 
-def mean_kls(engine: Engine, specs: list[str]) -> dict[str, list[float]]:
+def mean_kls(engine: TransformersEngine, specs: list[str]) -> dict[str, list[float]]:
     """One mean for each passage."""
     means: dict[str, list[float]] = {spec: [] for spec in specs}
     for text in passages():
@@ -48,13 +48,15 @@ def mean_kls(engine: Engine, specs: list[str]) -> dict[str, list[float]]:
     return means
 
 
-def distributions(engine: Engine, spec: str, prefill: Prefill, tokens: torch.Tensor) -> torch.Tensor:
+def distributions(
+    engine: TransformersEngine, spec: str, prefill: Prefill, tokens: torch.Tensor
+) -> torch.Tensor:
     return log_probabilities(
         logits_as_decoded(engine.model, tokens, engine.fill_cache(parse_spec(spec), prefill))
     )
 
 
-def bits_per_value(engine: Engine, specs: list[str]) -> dict[str, float]:
+def bits_per_value(engine: TransformersEngine, specs: list[str]) -> dict[str, float]:
     prefill = engine.prefill(tokens_of(engine, passages()[0], SIZED_AT))
     values = engine.geometry.values_cached(SIZED_AT)
     return {spec: 8 * cache_bytes(engine.fill_cache(parse_spec(spec), prefill)) / values for spec in specs}
@@ -93,7 +95,9 @@ def main() -> None:
         ]
         arguments.json.write_text(json.dumps({"model": arguments.model, "points": points}))
 
-    with_outliers = Engine(plant_key_outliers(transplant("qwen2", arguments.model)), engine.tokenizer)
+    with_outliers = TransformersEngine(
+        plant_key_outliers(transplant("qwen2", arguments.model)), engine.tokenizer
+    )
     outlier_kl = {
         spec: statistics.fmean(means)
         for spec, means in mean_kls(with_outliers, ["packed:4", "quanto:4"]).items()

@@ -17,11 +17,11 @@ from kvlens import cache_bytes, make_cache, parse_spec
 from kvlens.caches import unavailable_reason
 from kvlens.caches.feeding import cache_argument, call_model
 from kvlens.caches.layer import our_layers
-from kvlens.engines import Engine, Prefill, load_engine
-from kvlens.experiments.divergence import kl_divergence, log_probabilities
+from kvlens.engines import Prefill, TransformersEngine, load_engine
 from kvlens.kernels import attention
 from kvlens.kernels.layout import Scoring
 from kvlens.libraries import collector_paused
+from kvlens.measure.divergence import kl_divergence, log_probabilities
 
 SHORT, LONG = 512, 4096
 ROUNDS, STEPS = 8, 16  # 128 steps in all, so that every cache pays for its flushes
@@ -60,7 +60,7 @@ def filled(cache: Any, prefill: Prefill) -> Any:
     return cache
 
 
-def decode_rates(engine: Engine, plain: Any, gguf_path: Path, length: int) -> dict[str, float]:
+def decode_rates(engine: TransformersEngine, plain: Any, gguf_path: Path, length: int) -> dict[str, float]:
     token_ids = tokens_of(engine, passages()[0], length + (ROUNDS + 1) * STEPS)
     prefill = engine.prefill(token_ids[:length])
 
@@ -97,7 +97,7 @@ def decode_rates(engine: Engine, plain: Any, gguf_path: Path, length: int) -> di
     return rates(f"tokens/s at {length:,} tokens", take_turns(contenders))
 
 
-def generate_speedup(engine: Engine, model: Any) -> float:
+def generate_speedup(engine: TransformersEngine, model: Any) -> float:
     prefill = engine.prefill(tokens_of(engine, passages()[0], LONG))
 
     def generating(cache: Any) -> Turn:
@@ -119,7 +119,7 @@ def generate_speedup(engine: Engine, model: Any) -> float:
     return found["`packed:4`"] / found["DynamicCache"]
 
 
-def attention_speedup(engine: Engine) -> float:
+def attention_speedup(engine: TransformersEngine) -> float:
     """Over all layers in turn, so that neither side finds its data in the processor's cache."""
     prefill = engine.prefill(tokens_of(engine, passages()[0], LONG))
     shape = engine.geometry.attention_layers[0]
@@ -144,7 +144,7 @@ def attention_speedup(engine: Engine) -> float:
     return found["`packed:4`"] / found["SDPA, as transformers calls it"]
 
 
-def prefill_ratio(engine: Engine, plain: Any) -> float:
+def prefill_ratio(engine: TransformersEngine, plain: Any) -> float:
     token_ids = tokens_of(engine, passages()[0], SHORT + ROUNDS)
     contenders: dict[str, Turn] = {  # another prompt each round, or the prefill would be reused
         "KV Lens": lambda n: engine.prefill(token_ids[n : n + SHORT]),

@@ -16,9 +16,9 @@ from itertools import islice
 from benchmarks.common import SMALL, Target, finish, print_table
 from kvlens.engines import EngineStore
 from kvlens.experiments.sweep import sweep
+from kvlens.experiments.sweep.report import report
 from kvlens.report import markup
 from kvlens.report.export import to_markdown
-from kvlens.report.sweep import report
 from kvlens.runs.sweep import SweepRun, SweepSettings
 
 FIRST_POINT = "first point"
@@ -65,7 +65,7 @@ def time_default(quick: bool, to_the_end: bool = True) -> tuple[float, float]:
 
 def growth(few: int) -> tuple[float, float]:
     """Of time and memory, at ten times the prompts. A tiny model lets the sweep's own bookkeeping show."""
-    from tests import tiny
+    from benchmarks import tiny
 
     store = EngineStore()
     with tempfile.TemporaryDirectory() as folder:

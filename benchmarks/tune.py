@@ -12,10 +12,10 @@ from statistics import fmean
 
 from benchmarks.common import SMALL, Target, finish, print_environment, print_table, tokens_of
 from kvlens.caches import parse_spec
-from kvlens.engines import Engine, EngineStore
-from kvlens.experiments.scoring import read_reference, score
+from kvlens.engines import EngineStore, TransformersEngine
 from kvlens.experiments.tune import tune
-from kvlens.report.tune import kl_ratio
+from kvlens.experiments.tune.report import kl_ratio
+from kvlens.measure.scoring import read_reference, score
 from kvlens.runs.tune import TuneSettings
 
 UNIFORM = "packed:3"
@@ -30,7 +30,7 @@ def other_texts() -> list[str]:
     return [*(topics[name] for name in TOPICS), *(inspect.getsource(import_module(name)) for name in MODULES)]
 
 
-def measure(engine: Engine, settings: TuneSettings, spec: str, text: str) -> tuple[float, float]:
+def measure(engine: TransformersEngine, settings: TuneSettings, spec: str, text: str) -> tuple[float, float]:
     token_ids = tokens_of(engine, text, settings.prompt_tokens + settings.scored_tokens + 1)
     reference = read_reference(engine, token_ids, settings.prompt_tokens)
     tuned, uniform = (float(score(engine, reference, parse_spec(each)).kl.mean()) for each in (spec, UNIFORM))

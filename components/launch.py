@@ -15,14 +15,20 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from kvlens import presets
-from kvlens.engines import EngineStore, hub, prefetched
+from kvlens.engines import EngineStore, hub
 from kvlens.engines.devices import available_bytes, choose_device
 from kvlens.engines.memory import prepare_profiler
+from kvlens.engines.prefetch import folder as prefetched
+from kvlens.engines.store import check_engine_name
 
-from . import api, charts, compare, decide, learn, limits, theme, zerogpu
-from .first_script import FirstScript
-from .host import addresses_to_join, is_local, on_space
-from .services import Services
+from .compare import api
+from .compare import tab as compare
+from .decide import tab as decide
+from .learn import tab as learn
+from .shell import charts, limits, theme, zerogpu
+from .shell.first_script import FirstScript
+from .shell.host import addresses_to_join, is_local, on_space
+from .shell.services import Services
 
 QUEUE_POLL_SECONDS = 0.05
 UPLOAD_SECONDS = 3600
@@ -101,7 +107,9 @@ def launch(
         prepare_profiler()
         if memory_budget is None and not local:
             memory_budget = available_bytes(choose_device(device)) // 2
-    services = Services(local, device, engine, store=EngineStore(memory_budget), models=_menu(models))
+    services = Services(
+        local, device, check_engine_name(engine), store=EngineStore(memory_budget), models=_menu(models)
+    )
     with _one_torch_thread():
         page = build(services)
     gc.freeze()  # or each full collection would go over the libraries, and halt the app for most of a second

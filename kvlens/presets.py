@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kvlens.errors import InputError, describe_invalid
-from kvlens.textfiles import read_text
+from kvlens.inputs.textfiles import read_text
 
 SCHEMA = 1
 

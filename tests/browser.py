@@ -5,7 +5,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.serving import PATIENCE, serving
+from benchmarks.serving import PATIENCE, serving
 
 SLOW = {"timeout": PATIENCE * 1000}
 PLOTS = "[...document.querySelectorAll('#charts .plot')]"

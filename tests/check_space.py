@@ -10,7 +10,7 @@ import pytest
 from gradio_client import Client
 from gradio_client.exceptions import AppError
 
-from tests.serving import ROOT, serving
+from benchmarks.serving import ROOT, serving
 
 pytestmark = pytest.mark.timeout(1800)
 SPACE = {

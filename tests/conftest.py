@@ -3,7 +3,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests import tiny
+from benchmarks import tiny
 
 pytest_plugins = ["tests.browser"] if find_spec("playwright") else []  # `make test-oldest` has none
 

@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import gradio as gr
 import pytest
 
-from components import compare_views as views
-from components import lane_controls, links, notices
-from components.compare import CompareTab
-from components.host import is_local
-from components.services import Services
-from components.streaming import Feed
+from components.compare import lane_controls, views
+from components.compare.tab import CompareTab
+from components.shell import links, notices
+from components.shell.host import is_local
+from components.shell.services import Services
+from components.shell.streaming import Feed
 from kvlens import presets
 from kvlens.caches import BACKENDS, parse_spec
 from kvlens.errors import InputError

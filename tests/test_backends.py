@@ -8,12 +8,12 @@ import pytest
 import torch
 from transformers import QuantizedCache, cache_utils
 
+from benchmarks.tiny import random_tokens, tiny_model
 from kvlens import InputError, cache_bytes, make_cache, parse_spec
 from kvlens.caches import BACKENDS, check_cache, unavailable_reason
 from kvlens.caches.backend import Workload
 from kvlens.geometry import Geometry
 from tests.helpers import decode, generate, relative_error, runnable
-from tests.tiny import random_tokens, tiny_model
 
 STOCK = {
     "quanto:4": ("quanto", {"nbits": 4}),

@@ -6,18 +6,19 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from benchmarks import tiny
 from kvlens.caches import make_cache, parse_spec
 from kvlens.engines import Engine, EngineStore, memory
 from kvlens.errors import InputError
-from kvlens.experiments import bench as bench_module
-from kvlens.experiments import bench_row, bench_trial
 from kvlens.experiments.bench import bench
-from kvlens.experiments.bench_fit import Forecast, next_batch
-from kvlens.experiments.bench_lanes import BenchLane
-from kvlens.experiments.bench_trial import Trial
+from kvlens.experiments.bench import experiment as bench_module
+from kvlens.experiments.bench import passes as bench_trial
+from kvlens.experiments.bench import row as bench_row
+from kvlens.experiments.bench.fit import Forecast, next_batch
+from kvlens.experiments.bench.lanes import BenchLane
+from kvlens.experiments.bench.passes import Passes
 from kvlens.runs.bench import BenchSettings, BenchWorkload, Probe
 from kvlens.units import GIB, MIB
-from tests import tiny
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +40,7 @@ def finished(*arguments, **options):
 
 
 def trial_of(engine, spec, workload, chunk, reuse=False):
-    return Trial(
+    return Passes(
         engine, BenchLane(parse_spec(spec), reuse), BenchWorkload.parse(workload), chunk, lambda _: None
     )
 

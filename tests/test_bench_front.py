@@ -7,16 +7,15 @@ import sys
 
 import pytest
 
-from components.bench import read_workloads, within_limits
-from components.services import Services
-from kvlens.cli import bench as command
+from components.decide.bench import read_workloads, within_limits
+from components.shell.services import Services
 from kvlens.engines import EngineStore
 from kvlens.errors import InputError
-from kvlens.experiments.bench import bench
-from kvlens.experiments.bench_malloc import TIDY_MALLOC, restart_with_tidy_malloc
-from kvlens.experiments.bench_presets import workload_preset, workload_presets
+from kvlens.experiments.bench import bench, command
+from kvlens.experiments.bench.malloc import TIDY_MALLOC, restart_with_tidy_malloc
+from kvlens.experiments.bench.report import report
+from kvlens.experiments.bench.workloads import workload_preset, workload_presets
 from kvlens.report import markup
-from kvlens.report.bench import report
 from kvlens.report.document import Chart, Table, Verbatim
 from kvlens.runs import load_run
 from kvlens.runs.bench import BenchSettings, Repeat

@@ -6,11 +6,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 
+from benchmarks import tiny
 from kvlens import InputError, make_cache
 from kvlens.caches.feeding import call_model
-from kvlens.experiments.gaudi import QuantConfig
+from kvlens.calibration.gaudi import QuantConfig
 from kvlens.geometry import Geometry
-from tests import tiny
 from tests.helpers import decode, relative_error
 
 PROMPTS = ["The first prompt.", "And a second, rather longer one!"]

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from transformers import AutoConfig
 
+from benchmarks import tiny
 from kvlens.runs import load_run
-from tests import tiny
 
 LANE_FIELDS = {
     "cache",

@@ -7,17 +7,17 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, QuantizedCache
 
+from benchmarks import tiny
 from kvlens import InputError, presets
 from kvlens.caches.fused import FusedLayer
 from kvlens.engines import EngineStore
 from kvlens.engines.memory import peak_allocated
 from kvlens.engines.text import Transcript
 from kvlens.experiments.compare import compare
-from kvlens.experiments.divergence import Sampler
-from kvlens.experiments.lane import contains_answer
-from kvlens.report.verdicts import verdict
+from kvlens.experiments.compare.verdicts import verdict
+from kvlens.measure.answers import contains_answer
+from kvlens.measure.divergence import Sampler
 from kvlens.runs import CompareSettings, load_run, save_run
-from tests import tiny
 from tests.helpers import decode, generate
 
 PROMPT = "A cache holds the keys and values of every token so far. " * 2 + "Then what?"  # 124 bytes
@@ -67,7 +67,8 @@ def test_tokens_kl_and_bytes_past_a_flush(snapshots, tiny_folder):
     kl = (p * (p / q).log()).sum(-1)
     assert [step.kl for step in lane.divergence] == pytest.approx(kl.tolist(), rel=1e-3)
     assert lane.kl_mean == pytest.approx(float(kl.mean()), rel=1e-3)
-    assert lane.kl_standard_error == pytest.approx(float(kl.std()) / 23**0.5, rel=1e-3)
+    block_sums = torch.stack([block.sum() for block in (kl - kl.mean()).split(16)])
+    assert lane.kl_standard_error == pytest.approx(float(block_sums.norm()) * 2**0.5 / 23, rel=1e-3)
     assert lane.top1_agreement == pytest.approx(float((p.argmax(-1) == q.argmax(-1)).float().mean()))
     changes = (q - p).gather(1, whole[0, 125:, None]).flatten().tolist()
     assert [step.probability_change for step in lane.divergence] == pytest.approx(changes, abs=1e-4)
@@ -182,7 +183,7 @@ def test_closing_frees_the_caches(snapshots):
 
 def test_a_run_that_cannot_fit_is_refused(snapshots, store, tiny_folder, monkeypatch):
     store.get(tiny_folder)
-    monkeypatch.setattr("kvlens.experiments.compare.available_bytes", lambda device: 10_000)
+    monkeypatch.setattr("kvlens.experiments.compare.experiment.available_bytes", lambda device: 10_000)
     with pytest.raises(InputError, match="will not fit"):
         next(snapshots("half"))
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import DynamicCache
 
+from benchmarks.tiny import FAMILIES, WINDOW, random_tokens, tiny_model
 from kvlens import InputError, cache_bytes, make_cache, parse_spec, prefill_in_chunks
 from kvlens.caches import BACKENDS, predict_bytes
 from kvlens.caches.feeding import call_model, logits_as_decoded
@@ -13,7 +14,6 @@ from kvlens.caches.layer import our_layers
 from kvlens.engines import Engine
 from kvlens.geometry import Geometry
 from tests.helpers import EVERY_WIDTH, ONE_OF_EACH, decode, generate, relative_error, runnable, suits
-from tests.tiny import FAMILIES, WINDOW, random_tokens, tiny_model
 
 each_backend = pytest.mark.parametrize("spec", runnable(ONE_OF_EACH))
 plain_and_window = pytest.mark.parametrize("family", ["llama", "mistral-window"])

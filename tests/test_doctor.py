@@ -10,7 +10,7 @@ import pytest
 from kvlens.caches import BACKENDS
 from kvlens.caches.full import FullLayer
 from kvlens.caches.hqq import Hqq
-from kvlens.experiments import doctor
+from kvlens.doctor import checks as doctor
 from kvlens.kernels import attention
 
 

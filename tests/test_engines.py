@@ -7,13 +7,13 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from benchmarks import tiny
+from benchmarks.tiny import random_tokens, tiny_model
 from kvlens import make_cache, parse_spec
 from kvlens.engines import load_engine, weights
 from kvlens.engines.compiled import CompiledEngine
 from kvlens.kernels import decoder
-from tests import tiny
 from tests.helpers import ONE_OF_EACH, decode, relative_error, runnable
-from tests.tiny import random_tokens, tiny_model
 
 LONGROPE = {
     "rope_type": "longrope",

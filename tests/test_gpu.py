@@ -8,14 +8,16 @@ from itertools import pairwise
 import pytest
 import torch
 
+from benchmarks.tiny import byte_tokenizer, random_tokens, tiny_model
 from kvlens import make_cache, parse_spec
 from kvlens.caches.feeding import call_model
 from kvlens.caches.layer import our_layers
+from kvlens.doctor import checks as doctor
 from kvlens.engines import Engine
 from kvlens.engines.memory import is_out_of_memory, peak_allocated
-from kvlens.experiments import doctor
-from kvlens.experiments.lane import LiveLane
-from kvlens.kernels import attention, attention_torch, quantize
+from kvlens.experiments.compare.lane import LiveLane
+from kvlens.kernels import attention, quantize
+from kvlens.kernels.attention import unfused
 from kvlens.kernels.examples import random_case
 from kvlens.kernels.gpu import checked
 from kvlens.kernels.layout import MASKED, Rows, Scoring
@@ -23,7 +25,6 @@ from kvlens.kernels.quantize import Scheme
 from kvlens.runs import ignore
 from tests import test_contract as contract
 from tests.helpers import decode, relative_error
-from tests.tiny import byte_tokenizer, random_tokens, tiny_model
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1" and checked.serves(torch.device("cpu"))
 if not INTERPRETED and not torch.cuda.is_available():
@@ -42,7 +43,7 @@ slow = pytest.mark.skipif(INTERPRETED and not os.environ.get("KVLENS_SLOW_TESTS"
 def assert_matches_the_oracle(query, rows, blocks, scoring):
     found, expected = (
         launch.attend(query, rows, blocks, scoring),
-        attention_torch.attend(query, rows, blocks, scoring),
+        unfused.attend(query, rows, blocks, scoring),
     )
     assert found.dtype == query.dtype
     largest = expected.abs().amax(-1, keepdim=True).clamp_min(1e-30)

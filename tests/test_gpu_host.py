@@ -13,7 +13,8 @@ from kvlens import parse_spec
 from kvlens.caches import bridge
 from kvlens.caches.window import WindowedLayer
 from kvlens.geometry import LayerShape
-from kvlens.kernels import attention, attention_torch, quantize
+from kvlens.kernels import attention, quantize
+from kvlens.kernels.attention import unfused
 from kvlens.kernels.examples import random_case
 from kvlens.kernels.gpu import checked
 from kvlens.kernels.quantize import Scheme
@@ -53,7 +54,8 @@ def launches_of_each_step(monkeypatch, spec, *, fused, masked=False, window=None
     monkeypatch.setattr(checked, "_fault", lambda job, check: None if fused else "it is switched off")
     monkeypatch.setattr(launch, "_run", lambda kernel, *_: watch.counts.update([kernel.__name__]))
     inner = parse_spec(spec).backend.make_layer(LayerShape(0, 2, 64, 64))
-    inner.is_bridged, layer = lambda: True, inner if window is None else WindowedLayer(inner, window)
+    inner.connect(lambda: True)
+    layer = inner if window is None else WindowedLayer(inner, window)
     prompt, token, query = (torch.empty(3, *shape, 64, device="meta") for shape in ((2, 158), (2, 1), (4, 1)))
     layer.fill(prompt, prompt)
     for _ in range(steps):
@@ -103,7 +105,7 @@ class StandIn:
         self.fault = fault
 
     def attend(self, query, rows, blocks, scoring):
-        output = attention_torch.attend(query, rows, blocks, scoring)
+        output = unfused.attend(query, rows, blocks, scoring)
         return output if blocks is None else self.fault(output)
 
     def quantize_blocks(self, *arguments):
@@ -124,7 +126,7 @@ def test_the_torch_path_takes_over_a_later_variant_that_is_broken(served, monkey
     assert attention.fused_kernel.__wrapped__(CPU).name == "triton"
     case = random_case(0, bits=(4, 2))
     output, path = attention.attend(*case)
-    assert torch.equal(output, attention_torch.attend(*case))
+    assert torch.equal(output, unfused.attend(*case))
     assert path == f"torch (triton {reason})"
     assert attention.attend(*random_case(0))[1] == "triton"
 

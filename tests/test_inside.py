@@ -5,18 +5,18 @@ import pytest
 import torch
 from transformers import BloomConfig, BloomForCausalLM
 
+from benchmarks import tiny
 from kvlens import presets
 from kvlens.caches import cache_bytes, parse_spec
 from kvlens.engines import Engine, EngineStore
 from kvlens.errors import InputError
 from kvlens.experiments.inside import inside
-from kvlens.experiments.lessons import inside_recording_path, opening_inside
+from kvlens.lessons.running import inside_recording_path, opening_inside
 from kvlens.report.document import Chart, Text
 from kvlens.report.export import FORMATS
-from kvlens.report.kinds import report_of
+from kvlens.report.runs import report_of
 from kvlens.runs import load_run, save_run
 from kvlens.runs.inside import InsideSettings
-from tests import tiny
 
 PROMPT = presets.prompts()[0].text[:192]  # as many tokens, for the byte tokenizer
 QUANTIZED = [

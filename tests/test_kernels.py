@@ -5,7 +5,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvlens.kernels import attention, attention_cpu, attention_torch
+from kvlens.kernels import attention
+from kvlens.kernels.attention import cpu as attention_cpu
+from kvlens.kernels.attention import unfused
 from kvlens.kernels.bitpack import pack, unpack
 from kvlens.kernels.examples import random_case
 from kvlens.kernels.hadamard import hadamard
@@ -40,16 +42,14 @@ cases = st.builds(
 @seeded
 @given(cases)
 def test_the_fused_kernel_matches_the_torch_path(case):
-    torch.testing.assert_close(
-        attention_cpu.attend(*case), attention_torch.attend(*case), rtol=1e-4, atol=1e-4
-    )
+    torch.testing.assert_close(attention_cpu.attend(*case), unfused.attend(*case), rtol=1e-4, atol=1e-4)
 
 
 @settings(seeded, max_examples=50)
 @given(cases)
 def test_the_torch_path_matches_textbook_attention(case):
     query, rows, blocks, scoring = case
-    keys, values = attention_torch.materialize(rows, blocks, scoring.first)
+    keys, values = unfused.materialize(rows, blocks, scoring.first)
     keys, values = (states.repeat_interleave(query.shape[1] // keys.shape[1], 1) for states in (keys, values))
     scores = query @ keys.mT * scoring.scale
     if scoring.softcap:
@@ -57,7 +57,7 @@ def test_the_torch_path_matches_textbook_attention(case):
     if scoring.bias is not None:
         scores = scores + scoring.bias.masked_fill(scoring.bias == MASKED, -torch.inf)
     expected = scores.softmax(-1).nan_to_num() @ values
-    torch.testing.assert_close(attention_torch.attend(*case), expected, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(unfused.attend(*case), expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", ROW_DTYPES[1:])
@@ -107,7 +107,7 @@ def test_threads_can_share_the_kernel():
 
 @pytest.mark.parametrize(
     ("broken", "reason"),
-    [(lambda *case: attention_torch.attend(*case) + 0.1, "failed its self-check"), (None, "did not load")],
+    [(lambda *case: unfused.attend(*case) + 0.1, "failed its self-check"), (None, "did not load")],
 )
 def test_the_torch_path_takes_over_from_a_broken_kernel(monkeypatch, broken, reason):
     case = random_case(0, bits=(4, 2))
@@ -115,5 +115,5 @@ def test_the_torch_path_takes_over_from_a_broken_kernel(monkeypatch, broken, rea
     monkeypatch.setattr(attention_cpu, "attend", broken)
     monkeypatch.setattr(attention, "fused_kernel", attention.fused_kernel.__wrapped__)
     output, path = attention.attend(*case)
-    assert torch.equal(output, attention_torch.attend(*case))
+    assert torch.equal(output, unfused.attend(*case))
     assert path.startswith("torch") and reason in path

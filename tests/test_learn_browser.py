@@ -4,8 +4,8 @@ import gradio as gr
 import pytest
 from playwright.sync_api import expect
 
-from components.lessons import RECORDED, LessonView, LessonVisit, lesson_task
-from components.services import Services
+from components.learn.lessons import RECORDED, LessonView, LessonVisit, lesson_task
+from components.shell.services import Services
 from kvlens import presets
 from kvlens.errors import InputError
 from kvlens.runner import JobState

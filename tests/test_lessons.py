@@ -3,16 +3,17 @@ import shutil
 
 import pytest
 
-from kvlens import lessons, presets
+from kvlens import presets
 from kvlens.engines import EngineStore
 from kvlens.errors import InputError
 from kvlens.experiments.growth import growth
-from kvlens.experiments.lessons import experiment_of, recorded_run, runnable_shelf, settings_of
+from kvlens.lessons import files as lessons
+from kvlens.lessons.reading import Reading
+from kvlens.lessons.report import lesson_report, unmet
+from kvlens.lessons.running import recorded_run, runnable_shelf, settings_of
 from kvlens.report import markup
 from kvlens.report.document import Chart
 from kvlens.report.export import FORMATS
-from kvlens.report.lesson import lesson_report, unmet
-from kvlens.report.lesson_figures import Reading
 from kvlens.runs import ignore
 from kvlens.runs.growth import GrowthSettings
 
@@ -56,7 +57,7 @@ def test_the_shelf():
 @pytest.mark.real_model
 @pytest.mark.parametrize("each", lessons.shelf().lessons, ids=lambda each: each.name)
 def test_a_real_run_bears_out_every_claim_that_is_not_about_speed(each, store):
-    experiment, settings = pickle.loads(pickle.dumps((experiment_of(each), settings_of(each, device="cpu"))))
+    experiment, settings = pickle.loads(pickle.dumps((each.kind.experiment, settings_of(each, device="cpu"))))
     *_, run = experiment(settings, store, ignore)
     assert unmet(each, run, timed=False) == []
 

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.tiny import random_tokens, tiny_model
 from kvlens import InputError, cache_bytes, make_cache, parse_spec
 from kvlens.caches.deployment import deployment
 from kvlens.geometry import Geometry, LayerShape
 from tests.helpers import decode, generate, relative_error, runnable
-from tests.tiny import random_tokens, tiny_model
 
 TYPES = {8: gguf.GGMLQuantizationType.Q8_0, 4: gguf.GGMLQuantizationType.Q4_0}
 

@@ -12,20 +12,25 @@ from pathlib import Path
 import pytest
 import torch
 
-from components import compare_views, lane_controls
+from benchmarks import tiny
+from components.compare import lane_controls
+from components.compare import views as compare_views
 from kvlens import InputError, make_cache
-from kvlens.engines import Engine, EngineStore, load_engine, onnx_cache, onnx_export, onnx_graph
-from kvlens.engines.onnx_cache import FORMS, parse_lane
-from kvlens.engines.onnx_engine import OnnxEngine
-from kvlens.engines.onnx_export import MANIFEST, export_model, kept_export
+from kvlens.caches import onnx as onnx_cache
+from kvlens.caches.onnx import FORMS
+from kvlens.caches.spec import parse_lane
+from kvlens.engines import Engine, EngineStore, load_engine
+from kvlens.engines.onnx import export as onnx_export
+from kvlens.engines.onnx import graph as onnx_graph
+from kvlens.engines.onnx.engine import OnnxEngine
+from kvlens.engines.onnx.export import MANIFEST, export_model, kept_export
 from kvlens.experiments.compare import compare
-from kvlens.experiments.divergence import kl_divergence, log_probabilities
+from kvlens.experiments.compare.snippet import python_snippet
+from kvlens.experiments.compare.tables import stats_table
+from kvlens.experiments.compare.verdicts import verdict
 from kvlens.geometry import LayerShape
-from kvlens.report.snippet import python_snippet
-from kvlens.report.tables import stats_table
-from kvlens.report.verdicts import verdict
+from kvlens.measure.divergence import kl_divergence, log_probabilities
 from kvlens.runs import CompareSettings
-from tests import tiny
 
 onnx = pytest.importorskip("onnx")
 PROMPT = "The keys and values of every earlier token are kept, so that none is computed twice."

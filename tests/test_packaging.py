@@ -9,7 +9,7 @@ import urllib.request
 
 import yaml
 
-from tests.serving import ROOT, serving
+from benchmarks.serving import ROOT, serving
 
 
 def test_an_install_runs_the_app_and_the_command_line_from_any_folder(tmp_path, tiny_folder):

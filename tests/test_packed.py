@@ -4,14 +4,14 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from benchmarks.tiny import random_tokens, tiny_model
 from kvlens import InputError, cache_bytes, make_cache, parse_spec, prefill_in_chunks
 from kvlens.caches import predict_bytes
 from kvlens.caches.feeding import call_model
 from kvlens.engines.memory import peak_allocated
 from kvlens.geometry import Geometry, LayerShape
-from kvlens.kernels.attention_torch import materialize
+from kvlens.kernels.attention.unfused import materialize
 from tests.helpers import decode, generate, relative_error
-from tests.tiny import random_tokens, tiny_model
 
 
 def layer_for(spec, dim=64):
@@ -85,7 +85,7 @@ def test_each_ingredient_does_what_it_is_for(off, kind):
 )
 def test_huge_or_constant_activations_give_no_nan(spec, keys):
     layer = layer_for(spec)
-    layer.is_bridged = lambda: True
+    layer.connect(lambda: True)
     layer.fill(keys[:, :, :-1], keys[:, :, :-1])
     handle, _ = layer.update(keys[:, :, -1:], keys[:, :, -1:])
     assert handle.attend(states(1), None, 0.125).isfinite().all()
@@ -132,7 +132,7 @@ def test_storage_moves_only_once_a_bucket():
 
 def test_a_step_makes_no_dequantized_copy():
     layer, keys = layer_for("packed:4"), states(4000)
-    layer.is_bridged = lambda: True
+    layer.connect(lambda: True)
     layer.fill(keys, keys)
     layer.update(states(1), states(1))[0].attend(states(1), None, 1.0)
     peak = peak_allocated(

@@ -9,21 +9,21 @@ import sys
 import pytest
 import torch
 
+from benchmarks import tiny
 from kvlens import cache_bytes, make_cache
 from kvlens.caches import BACKENDS, build, parse_spec
 from kvlens.caches.feeding import call_model
 from kvlens.engines import hub
 from kvlens.errors import InputError
-from kvlens.experiments import plan as planning
-from kvlens.experiments import plan_model
-from kvlens.experiments.plan_configs import shipped_geometries
-from kvlens.experiments.plan_limits import Sizer
-from kvlens.experiments.plan_model import describe_model, find_model
 from kvlens.geometry import Geometry, LayerShape
-from kvlens.report import plan as report
+from kvlens.measure.sizes import Sizer
+from kvlens.plan import arithmetic as planning
+from kvlens.plan import model as plan_model
+from kvlens.plan import report
+from kvlens.plan.configs import shipped_geometries
+from kvlens.plan.model import describe_model, find_model
 from kvlens.runs.plan import PlanSettings, parse_size
 from kvlens.units import GIB, KIB, MIB
-from tests import tiny
 from tests.helpers import suits
 
 MISTRAL = "Mistral-7B-Instruct-v0.2"

@@ -8,14 +8,15 @@ import gradio as gr
 import pytest
 from playwright.sync_api import expect
 
-from components import charts, plan_views, theme
+from benchmarks import tiny
+from components.decide.plan import markup as plan_views
+from components.decide.plan.view import ChosenModels, PlanView
 from components.launch import build
-from components.plan import PlanView, Visit
-from components.services import Services
-from kvlens.experiments.plan import plan
-from kvlens.experiments.plan_model import describe_model
+from components.shell import charts, theme
+from components.shell.services import Services
+from kvlens.plan.arithmetic import plan
+from kvlens.plan.model import describe_model
 from kvlens.runs.plan import PlanSettings
-from tests import tiny
 
 MARKUP = "<img src=x onerror=alert(1)>"
 LINES = "[...document.querySelectorAll('#plan .plot')].map(plot => plot.data?.length ?? 0).join()"
@@ -37,7 +38,7 @@ class Form:
 
     def updates(self, changes):
         values = {control: changes.get(control.label, control.value) for control in self.controls}
-        return self.view._update(values | {self.view._visit: Visit()})
+        return self.view._update(values | {self.view._visit: ChosenModels()})
 
     def shown(self, changes):
         return " ".join(list(self.updates(changes))[-1].values())

@@ -10,10 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from kvlens.engines import hub, prefetched
+from benchmarks import tiny
+from kvlens.engines import hub
+from kvlens.engines.prefetch import folder as prefetched
 from kvlens.errors import InputError
-from kvlens.experiments.plan_configs import find_document
-from tests import tiny
+from kvlens.plan.configs import find_document
 
 MODEL = "Some/Tiny"
 

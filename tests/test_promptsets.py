@@ -4,10 +4,10 @@ import json
 
 import pytest
 
+from benchmarks.tiny import SMOLLM
 from kvlens import presets
 from kvlens.errors import InputError
-from kvlens.promptsets import parse_prompt_set, read_prompt_set, shipped_passages
-from tests.tiny import SMOLLM
+from kvlens.inputs.promptsets import parse_prompt_set, read_prompt_set, shipped_passages
 
 LINES = ["Où est le café, s'il vous plaît?", 'Say "hello"; then stop.', "Name three rivers, longest first."]
 PROMPTS = [*LINES, "Two lines,\n\nwith a gap."]

@@ -16,15 +16,15 @@ from gradio.state_holder import StateHolder
 from gradio_client import Client
 from gradio_client.exceptions import AppError
 
-from components import host, limits
-from components.compare_order import comparison
+from benchmarks import tiny
+from benchmarks.serving import ROOT, serving
+from components.compare.order import comparison
 from components.launch import build
-from components.services import Services
+from components.shell import host, limits
+from components.shell.services import Services
 from kvlens import presets
 from kvlens.errors import InputError
 from kvlens.runs import CompareRun
-from tests import tiny
-from tests.serving import ROOT, serving
 
 PASSWORD = "bees keep warm"
 QUICK = {"api_name": "/compare", "caches": ["packed:2"], "max_new_tokens": 6, "ignore_eos": True}
@@ -126,7 +126,7 @@ def test_an_upload_is_never_served_again_and_a_large_one_is_refused(server):
 
 def test_a_page_has_a_few_jobs_at_most_and_they_end_when_it_closes(monkeypatch):
     services, page = Services(local=False), SimpleNamespace(session_hash="page")
-    monkeypatch.setattr("components.services.LocalContext.request", {None: page})
+    monkeypatch.setattr("components.shell.services.LocalContext.request", {None: page})
     task = comparison(services, services.models[0].id, "Hi", ["half"])
 
     def endless(watch):

@@ -4,13 +4,13 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks import tiny
+from benchmarks.transplants import ARCHITECTURES, plant_key_outliers, transplant
 from kvlens import make_cache, presets
 from kvlens.caches.feeding import call_model
 from kvlens.engines import load_engine
-from kvlens.experiments.divergence import kl_divergence
-from tests import tiny
+from kvlens.measure.divergence import kl_divergence
 from tests.helpers import runnable
-from tests.real_weights import ARCHITECTURES, plant_key_outliers, transplant
 from tests.test_engines import stepped
 
 pytestmark = pytest.mark.real_model

@@ -7,20 +7,20 @@ import gradio as gr
 import pytest
 import torch
 
-from components.recall import RecallView
-from components.services import Services
+from benchmarks.tiny import SMOLLM, byte_tokenizer
+from components.decide.recall import RecallView
+from components.shell.services import Services
 from kvlens import InputError, make_cache
 from kvlens.caches.llamacpp import BlockStore
 from kvlens.engines import EngineStore
-from kvlens.experiments import recall as recalling
-from kvlens.experiments.recall_text import build_haystack, load_wording
+from kvlens.experiments.recall import experiment as recalling
+from kvlens.experiments.recall.report import report
+from kvlens.experiments.recall.text import build_haystack, load_wording
 from kvlens.report import markup
 from kvlens.report.document import Chart, Table
-from kvlens.report.recall import report
 from kvlens.runs import load_run
 from kvlens.runs.recall import Answer, RecallSettings
 from tests.helpers import generate
-from tests.tiny import SMOLLM, byte_tokenizer
 
 CACHES = ["quanto:2", "packed:2"]
 

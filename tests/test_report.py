@@ -8,11 +8,11 @@ import plotly.graph_objects as go
 import pytest
 
 from kvlens import presets
-from kvlens.report import figures
+from kvlens.experiments.compare import figures
+from kvlens.experiments.compare.snippet import python_snippet
+from kvlens.experiments.compare.tables import kl_percentile, stats_table, to_csv
+from kvlens.experiments.compare.verdicts import verdict
 from kvlens.report.labels import lane_colour, percent, short_spec
-from kvlens.report.snippet import python_snippet
-from kvlens.report.tables import kl_percentile, stats_table, to_csv
-from kvlens.report.verdicts import verdict
 from kvlens.runs import Lane
 from kvlens.units import MIB
 from tests.sample_run import KL, hostile_run, sample_lane, sample_run

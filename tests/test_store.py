@@ -4,9 +4,9 @@ import weakref
 
 import pytest
 
+from benchmarks import tiny
 from kvlens.engines import EngineStore
 from kvlens.errors import InputError
-from tests import tiny
 
 
 @pytest.fixture(scope="module")

@@ -8,22 +8,24 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks import tiny
 from kvlens.caches import BACKENDS, parse_spec
 from kvlens.caches.feeding import steps_until_flush
 from kvlens.engines import Engine, EngineStore
 from kvlens.errors import InputError
-from kvlens.experiments import sweep_speed, sweep_tally
-from kvlens.experiments.scoring import read_reference, score
 from kvlens.experiments.sweep import sweep
-from kvlens.experiments.sweep_cells import Cell
-from kvlens.experiments.sweep_grid import caches_of
-from kvlens.experiments.sweep_passages import cut_passages
-from kvlens.promptsets import shipped_passages
-from kvlens.report.sweep import report
+from kvlens.experiments.sweep import tally as sweep_tally
+from kvlens.experiments.sweep.cells import Cell
+from kvlens.experiments.sweep.grid import caches_of
+from kvlens.experiments.sweep.passages import cut_passages
+from kvlens.experiments.sweep.report import report
+from kvlens.inputs.promptsets import shipped_passages
+from kvlens.measure import timing as sweep_speed
+from kvlens.measure.scoring import read_reference, score
+from kvlens.measure.statistics import bootstrap
 from kvlens.runs import ignore, load_run
 from kvlens.runs.sweep import SweepSettings
-from kvlens.runs.sweep_rows import Row
-from tests import tiny
+from kvlens.runs.sweep.rows import Row
 from tests.helpers import EVERY_WIDTH
 
 SMALL = {"count": 3, "prompt_tokens": 40, "scored_tokens": 12, "speed": False, "engine": "transformers"}
@@ -85,9 +87,9 @@ def test_figures_are_those_of_the_tokens(run, tiny_folder, store):
 
 def test_the_bootstrap_draws_prompts_and_is_seeded():
     by_prompt = np.random.default_rng(1).normal(size=(1, 400))
-    mean, low, high = sweep_tally.bootstrap(by_prompt, 0)[0]
+    mean, low, high = bootstrap(by_prompt, 0)[0]
     assert (mean - low, high - mean) == pytest.approx([1.96 * by_prompt.std() / 20] * 2, rel=0.12)
-    assert sweep_tally.bootstrap(by_prompt, 0)[0, 1] == low != sweep_tally.bootstrap(by_prompt, 1)[0, 1]
+    assert bootstrap(by_prompt, 0)[0, 1] == low != bootstrap(by_prompt, 1)[0, 1]
 
 
 def test_the_work_of_summing_up_grows_with_the_prompts_and_not_with_their_square(monkeypatch):
@@ -119,7 +121,7 @@ def test_a_cache_that_fails_midway_keeps_no_figures(run, monkeypatch):
             raise RuntimeError("out of memory")
         return score(engine, reference, spec, watch)
 
-    monkeypatch.setattr("kvlens.experiments.sweep_worker.score", flaky)
+    monkeypatch.setattr("kvlens.experiments.sweep.worker.score", flaky)
     _, half, other = run(caches=["half", "llamacpp:8"])[-1].rows
     assert (half.figures, half.error, next(calls)) == (None, "Failed on prompt 2: out of memory", 2)
     assert other.figures.prompts == 3
@@ -262,7 +264,7 @@ def test_bad_input(cli, tiny_folder, tmp_path, arguments, message):
 
 
 def test_intervals_from_eight_prompts_mostly_hold_the_truth():
-    intervals = sweep_tally.bootstrap(np.random.default_rng(0).normal(size=(2000, 8)), 0)
+    intervals = bootstrap(np.random.default_rng(0).normal(size=(2000, 8)), 0)
     assert 0.92 < np.mean((intervals[:, 1] < 0) & (intervals[:, 2] > 0)) < 0.97
 
 

@@ -8,13 +8,13 @@ import plotly.graph_objects as go
 import pytest
 
 from kvlens.errors import InputError
+from kvlens.experiments.sweep.figures import front_figure
+from kvlens.experiments.sweep.report import report
 from kvlens.report.document import Chart, Table
 from kvlens.report.export import FORMATS
-from kvlens.report.sweep import report
-from kvlens.report.sweep_chart import front_figure
 from kvlens.runs import Environment, load_run
 from kvlens.runs.sweep import SweepRun, SweepSettings
-from kvlens.runs.sweep_rows import Estimate, Figures, Row, Speed
+from kvlens.runs.sweep.rows import Estimate, Figures, Row, Speed
 
 
 def row(cache, bits, kl, runtime=None, widths=(4, 4), reading=1.0):

@@ -11,15 +11,15 @@ import time
 import pytest
 import torch
 
+from benchmarks import tiny
+from kvlens.calibration.maxima import calibrate
 from kvlens.cli import main
 from kvlens.engines import EngineStore
 from kvlens.errors import InputError
-from kvlens.experiments import sweep_dask
-from kvlens.experiments.calibrate import calibrate
+from kvlens.experiments.sweep import cluster as sweep_dask
 from kvlens.experiments.sweep import sweep
-from kvlens.experiments.sweep_worker import Worker
+from kvlens.experiments.sweep.worker import Worker
 from kvlens.runs.sweep import SweepSettings
-from tests import tiny
 
 SMALL = {
     "caches": ["llamacpp:8", "llamacpp:4"],

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks import tiny
 from kvlens.caches import BACKENDS, cache_bytes, make_cache, parse_spec
 from kvlens.engines import Engine
 from kvlens.errors import InputError
-from kvlens.experiments.scoring import read_reference, score
-from kvlens.experiments.sweep_size import mean_size
+from kvlens.experiments.sweep.size import mean_size
+from kvlens.measure.scoring import read_reference, score
 from kvlens.runs import ignore
-from tests import tiny
 from tests.helpers import decode, runnable
 
 PREFIX, SCORED = 56, 36  # past the tiny models' window, and over two flushes

@@ -4,8 +4,8 @@ import gradio as gr
 import pytest
 from playwright.sync_api import expect
 
-from components.services import Services
-from components.sweep import SweepView
+from components.decide.sweep import SweepView
+from components.shell.services import Services
 from kvlens.errors import InputError
 from tests.browser import SLOW, button
 

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from kvlens import InputError
-from kvlens.textfiles import read_text, write_atomically
+from kvlens.inputs.textfiles import read_text, write_atomically
 
 TEXT = "Déjà vu, “quoted” – 5 €.\nA second line.\n"
 

@@ -10,25 +10,25 @@ import numpy as np
 import pytest
 import torch
 
-from components.services import Services
-from components.tune import TuneView
+from benchmarks import tiny
+from components.decide.tune import TuneView
+from components.shell.services import Services
 from kvlens import InputError, cache_bytes, make_cache, parse_spec
 from kvlens.caches import predict_bytes
 from kvlens.caches.feeding import call_model
 from kvlens.engines import Engine, EngineStore
-from kvlens.experiments import tune as tuning
-from kvlens.experiments import tune_sensitivity
-from kvlens.experiments.scoring import read_reference, score
-from kvlens.experiments.tune_allocation import CHOICES, Allocation, Allocator, Context, hedged
-from kvlens.experiments.tune_choice import within_budget, within_limit
-from kvlens.experiments.tune_sensitivity import WIDTHS, sensitivities
-from kvlens.experiments.tune_texts import split_texts
+from kvlens.experiments.tune import experiment as tuning
+from kvlens.experiments.tune import sensitivity as tune_sensitivity
+from kvlens.experiments.tune.allocation import CHOICES, Allocation, Allocator, Context, hedged
+from kvlens.experiments.tune.choice import within_budget, within_limit
+from kvlens.experiments.tune.report import kl_ratio, report
+from kvlens.experiments.tune.sensitivity import WIDTHS, sensitivities
+from kvlens.experiments.tune.texts import split_texts
 from kvlens.geometry import Geometry, LayerShape
+from kvlens.measure.scoring import read_reference, score
 from kvlens.report import markup
-from kvlens.report.tune import kl_ratio, report
 from kvlens.runs import ignore, load_run
 from kvlens.runs.tune import Sensitivity, TextScore, TuneSettings
-from tests import tiny
 
 PACKED = parse_spec("packed:4").backend
 SHORT = {"texts": 4, "prompt_tokens": 160, "scored_tokens": 24}

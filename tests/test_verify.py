@@ -9,16 +9,16 @@ import psutil
 import pytest
 from transformers import MistralConfig
 
-from kvlens.caches.packed_layer import PackedLayer
-from kvlens.experiments import verify as experiment
-from kvlens.experiments import verify_stock
-from kvlens.experiments.verify_random import random_engine
-from kvlens.experiments.verify_script import setup_source
-from kvlens.experiments.verify_subject import Job, Subject
-from kvlens.report.verify import to_markdown
+from benchmarks import tiny
+from kvlens.caches.packed.layer import PackedLayer
+from kvlens.experiments.verify import experiment
+from kvlens.experiments.verify import stock as verify_stock
+from kvlens.experiments.verify.report import to_markdown
+from kvlens.experiments.verify.script import setup_source
+from kvlens.experiments.verify.shrunken import random_engine
+from kvlens.experiments.verify.subject import Agenda, Subject
 from kvlens.runs import ignore, load_run
 from kvlens.runs.verify import Check, VerifyRun, VerifySettings
-from tests import tiny
 
 
 def by_name(checks):
@@ -116,7 +116,7 @@ def test_user_text_stays_text(tmp_path):
 
 def job_for(cache):
     subject = Subject(cache, 4, 8, None, None, 1, {})
-    return Job([[0], [0]], subject._replace(cache="full"), [subject], [], None)
+    return Agenda([[0], [0]], subject._replace(cache="full"), [subject], [], None)
 
 
 def test_a_process_that_dies_is_a_finding():

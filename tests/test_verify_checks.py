@@ -4,18 +4,18 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from benchmarks import tiny
+from benchmarks.transplants import plant_key_outliers
 from kvlens.caches import parse_spec
 from kvlens.caches.full import FullLayer
 from kvlens.caches.fused import Handle
 from kvlens.caches.hqq import Hqq, HqqLayer
-from kvlens.caches.packed_layer import PackedLayer
+from kvlens.caches.packed.layer import PackedLayer
 from kvlens.caches.window import WindowedLayer
 from kvlens.engines import Engine
 from kvlens.errors import InputError
-from kvlens.experiments.verify import kvlens_checks
-from kvlens.experiments.verify_plan import plan
-from tests import tiny
-from tests.real_weights import plant_key_outliers
+from kvlens.experiments.verify.experiment import kvlens_checks
+from kvlens.experiments.verify.plan import plan
 
 
 def check(model, *caches):

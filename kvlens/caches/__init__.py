@@ -5,15 +5,20 @@ from kvlens.libraries import collector_paused, set_aside_broken_hqq
 with collector_paused():
     set_aside_broken_hqq()
 
+    from kvlens.caches.backend import Backend
     from kvlens.caches.build import check_cache, make_cache, predict_bytes
     from kvlens.caches.feeding import prefill_in_chunks
-    from kvlens.caches.registry import BACKENDS, unavailable_reason
+    from kvlens.caches.registry import BACKENDS, register, unavailable_reason
     from kvlens.caches.size import cache_bytes
     from kvlens.caches.spec import CacheSpec, parse_spec, quote_path
+    from kvlens.caches.tokenwise import TokenStore, TokenwiseLayer
 
 __all__ = [
     "BACKENDS",
+    "Backend",
     "CacheSpec",
+    "TokenStore",
+    "TokenwiseLayer",
     "cache_bytes",
     "check_cache",
     "make_cache",
@@ -21,5 +26,6 @@ __all__ = [
     "predict_bytes",
     "prefill_in_chunks",
     "quote_path",
+    "register",
     "unavailable_reason",
 ]

@@ -1,9 +1,11 @@
-"""What a backend must know: its valid settings, its layer class and its predicted bytes."""
+"""A backend describes itself: its settings, its layer, its bytes, and how other programs select it."""
 
+import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from kvlens.caches.layer import Layer
 from kvlens.errors import InputError
@@ -13,6 +15,13 @@ from kvlens.geometry import Geometry, LayerShape
 class Bits(NamedTuple):
     keys: int
     values: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Bits":
+        match = re.fullmatch(r"(\d{1,3})|k(\d{1,3})v(\d{1,3})", text, re.ASCII)
+        if match is None:
+            raise InputError(f"Cannot read the bit width {text!r}. Write a number such as 4, or k4v2.")
+        return cls(int(match[1] or match[2]), int(match[1] or match[3]))
 
     def __str__(self) -> str:
         return str(self.keys) if self.keys == self.values else f"k{self.keys}v{self.values}"
@@ -69,6 +78,10 @@ class Backend(ABC):
     widths: ClassVar[tuple[int, ...]]  # the first is the default
     separate_widths: ClassVar[bool] = False  # whether keys and values may differ
     install: ClassVar[str] = ""  # the fix when it does not run
+    runtime: ClassVar[str] = ""  # set if only an engine of that name can run it, and not `make_cache`
+    holds_latents: ClassVar[bool] = False  # whether it suits latent attention
+    follows_dtype: ClassVar[bool] = False  # stores numbers as the model computes them, whatever `bits` says
+    shares_equal_rows: ClassVar[bool] = False  # may keep one copy of a batch's identical rows
 
     bits: Bits
 
@@ -88,6 +101,25 @@ class Backend(ABC):
     @classmethod
     def options(cls) -> dict[str, Option]:
         return {item.name: item.metadata["option"] for item in fields(cls) if item.metadata}
+
+    @classmethod
+    def from_spec(cls, width: str | None, **options: Any) -> Self:
+        """`width` is what follows the colon in a spec."""
+        return cls(Bits(cls.widths[0], cls.widths[0]) if width is None else Bits.parse(width), **options)
+
+    @property
+    def head(self) -> str:
+        """The canonical spec, up to its options."""
+        return f"{self.name}:{self.bits}" if len(self.widths) > 1 else self.name
+
+    def stored_bits(self, itemsize: int) -> Bits:
+        """The nominal widths, with arithmetic of `itemsize` bytes."""
+        return Bits(8 * itemsize, 8 * itemsize) if self.follows_dtype else self.bits
+
+    @property
+    def requantizes_every(self) -> int | None:
+        """The number of new tokens after which it quantizes all that it holds again, if it ever does."""
+        return None
 
     @abstractmethod
     def make_layer(self, shape: LayerShape) -> Layer: ...
@@ -114,6 +146,22 @@ class Backend(ABC):
     def needs_library(self) -> bool:
         """Whether these settings rest on code that may be missing or of the wrong version."""
         return bool(self.install)
+
+    @classmethod
+    def missing_part(cls) -> str | None:
+        """What must be installed for it to run, where a round trip through its layer would not tell."""
+        return None
+
+    def transformers_config(self) -> dict[str, Any] | None:
+        """Arguments for transformers' QuantizedCache; empty for its plain cache, None if it has neither."""
+        return None
+
+    def deployment(self) -> Deployment | None:
+        """None for what only KV Lens has."""
+        if (config := self.transformers_config()) is None:
+            return None
+        quantized = f'"quantized", cache_config={json.dumps(config)}'
+        return Deployment("transformers", "cache_implementation=" + (quantized if config else '"dynamic"'))
 
     def files(self) -> list[str]:
         return []

@@ -18,7 +18,7 @@ from transformers.cache_utils import (
 from kvlens.caches import bridge
 from kvlens.caches.backend import Workload
 from kvlens.caches.feeding import call_model
-from kvlens.caches.full import Full, FullLayer
+from kvlens.caches.full import FullLayer
 from kvlens.caches.fused import FusedLayer
 from kvlens.caches.hybrid import HybridLayer
 from kvlens.caches.layer import Layer, our_layers
@@ -42,10 +42,9 @@ def make_cache(spec: str | CacheSpec, model: Any, *, reserve_tokens: int = 0) ->
     is_bridged = None
     for shape in geometry.attention_layers:
         layer = spec.for_layer(shape.index).make_layer(shape)
-        if isinstance(layer, FusedLayer):
-            layer.is_bridged = is_bridged = is_bridged or bridge.connect(
-                model, partial(_stores_each_token_once, model)
-            )
+        if layer.is_fused:
+            is_bridged = is_bridged or bridge.connect(model, partial(_stores_each_token_once, model))
+            layer.connect(is_bridged)
         layer.reserve(shape.tokens_needed(reserve_tokens))
         windowed = layer if shape.window is None else WindowedLayer(layer, shape.window)
         layers[shape.index] = _in_place_of(layers[shape.index], windowed)
@@ -55,7 +54,9 @@ def make_cache(spec: str | CacheSpec, model: Any, *, reserve_tokens: int = 0) ->
 @torch.no_grad()
 def _stores_each_token_once(model: Any, connection: bridge.Connection) -> bool:
     """Send one token through the model with handles in place of keys and values."""
-    cache = _cache_of(lambda: FusedLayer(torch.float16, bucket=32, is_bridged=connection), model.config)
+    cache = _cache_of(lambda: FusedLayer(torch.float16, bucket=32), model.config)
+    for layer in our_layers(cache):
+        layer.connect(connection)
     call_model(model, torch.zeros(1, 1, dtype=torch.long, device=model.device), cache)
     return all(layer.held_tokens == 1 for layer in our_layers(cache))
 
@@ -95,7 +96,7 @@ def check_cache(
 ) -> None:
     """Raise InputError unless the spec suits the geometry and, if given, the workload and the weights."""
     backend = spec.backend
-    if geometry.latent and not isinstance(backend, Full):
+    if geometry.latent and not backend.holds_latents:
         raise InputError(
             "This model uses latent attention: it caches a compressed latent, not the keys and values "
             f"that {backend.name} quantizes. Only full works with it."

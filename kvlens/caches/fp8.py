@@ -10,8 +10,8 @@ from torch import Tensor
 from transformers import cache_utils
 
 from kvlens.caches.backend import Backend, Deployment, bucket_option, option
-from kvlens.caches.fused import FusedLayer
-from kvlens.caches.layer import Layer
+from kvlens.caches.fused import FusedLayer, float_grid
+from kvlens.caches.layer import Grid, Layer
 from kvlens.caches.scales import Calibration, load_calibration, prompt_digest
 from kvlens.errors import InputError
 from kvlens.geometry import Geometry, LayerShape
@@ -77,14 +77,17 @@ class Fp8(Backend):
                 "Run `kvlens calibrate` on this one."
             )
 
+    def transformers_config(self) -> dict[str, Any] | None:
+        return {"backend": self.name} if self.is_stock else None
+
     def deployment(self) -> Deployment | None:
         """vLLM's scales are 1 unless the checkpoint brings its own."""
         if self.is_stock or self.files():
-            return None
+            return super().deployment()
         return Deployment("vLLM", f"--kv-cache-dtype fp8_{self.format}")
 
     def notes(self, prompt_ids: Sequence[int] = ()) -> list[str]:
-        if deployed := self.deployment():
+        if not self.is_stock and (deployed := self.deployment()):
             return [deployed.note()]
         if self.files() and prompt_digest(prompt_ids) in self.calibration.prompt_digests:
             return [
@@ -135,6 +138,14 @@ class StockFp8Layer(Layer):
         if self.held_tokens > (kept := self.cumulative_length - self.keep_from):
             self._keep(slice(-kept, None))
         return keys, values
+
+    def read_back(self) -> tuple[Tensor, Tensor]:
+        stock = self.stock
+        return stock._dequantize(stock._quantized_keys), stock._dequantize(stock._quantized_values)
+
+    def grid_of(self, kind: int, head: int, channel: int) -> Grid:
+        codes, scale = (self.stock._quantized_keys, self.stock._quantized_values)[kind]
+        return float_grid(self, kind, head, codes.dtype, float(scale))
 
     def _keep(self, tokens: slice) -> None:
         for name in ("_quantized_keys", "_quantized_values"):

@@ -1,13 +1,14 @@
 """`full`: the reference."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from kvlens.caches.backend import Backend
 from kvlens.caches.layer import Layer
+from kvlens.errors import InputError
 from kvlens.geometry import LayerShape
 
 
@@ -19,6 +20,18 @@ class Full(Backend):
     name = "full"
     summary = "Unquantized, in the model's compute dtype"
     widths = (32,)
+    holds_latents = follows_dtype = True
+
+    @classmethod
+    def from_spec(cls, width: str | None, **options: Any) -> Self:
+        if width is not None:
+            raise InputError(
+                "full has no bit width: it follows the model's compute dtype. Use full, or half for 16 bits."
+            )
+        return super().from_spec(width, **options)
+
+    def transformers_config(self) -> dict[str, Any]:
+        return {}
 
     def make_layer(self, shape: LayerShape) -> Layer:
         return FullLayer()
@@ -51,6 +64,9 @@ class FullLayer(Layer):
             if keys.shape[-2] > kept + 1:  # a view would hold on to the whole prompt
                 self.keys, self.values = self.keys.clone(), self.values.clone()
         return keys, values
+
+    def read_back(self) -> tuple[Tensor, Tensor]:
+        return self.keys, self.values
 
     def select_rows(self, rows: Tensor) -> None:
         self.keys, self.values = self.keys[rows], self.values[rows]

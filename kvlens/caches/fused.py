@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from kvlens.caches.buffer import Buffer
-from kvlens.caches.layer import Layer
+from kvlens.caches.layer import Grid, Layer
 from kvlens.errors import InputError
-from kvlens.kernels import attention, attention_torch
+from kvlens.kernels import attention
+from kvlens.kernels.attention import unfused
 from kvlens.kernels.gpu import checked as gpu
 from kvlens.kernels.layout import MASKED, Blocks, Rows, Scoring
 from kvlens.kernels.quantize import Scheme, saturate
@@ -52,7 +53,7 @@ class Handle(NamedTuple):
         layer.append(keys, values, real)
         if not self.is_prefill:
             layer.kernel = Layer.kernel
-            keys, values = attention_torch.materialize(layer.stored_rows(), layer.stored_blocks(), self.first)
+            keys, values = unfused.materialize(layer.stored_rows(), layer.stored_blocks(), self.first)
         layer.settle(lambda: real)
         return keys.to(self.keys.dtype), values.to(self.values.dtype)
 
@@ -68,20 +69,22 @@ class FusedLayer(Layer):
     """Holds each token as a row of `storage_dtype`, divided by its head's scale if there are scales."""
 
     kernel = "not yet run"
+    is_fused = True
     scheme: Scheme | None = None  # how older rows become blocks, if they do
 
-    def __init__(
-        self,
-        storage_dtype: torch.dtype,
-        bucket: int,
-        scales: Tensor | None = None,
-        is_bridged: Callable[[], bool] = bool,
-    ) -> None:
+    def __init__(self, storage_dtype: torch.dtype, bucket: int, scales: Tensor | None = None) -> None:
         super().__init__()
         self.storage_dtype = storage_dtype
         self.scales = scales  # [2, kv_heads]
         self.key_rows, self.value_rows = Buffer(bucket), Buffer(bucket)
-        self.is_bridged = is_bridged  # False, until `make_cache` connects the model
+        self._is_bridged: Callable[[], bool] | None = None
+
+    def connect(self, is_bridged: Callable[[], bool] | None) -> None:
+        self._is_bridged = is_bridged
+
+    @property
+    def is_bridged(self) -> bool:
+        return self._is_bridged is not None and self._is_bridged()
 
     def buffers(self) -> list[Buffer]:
         return [self.key_rows, self.value_rows]
@@ -98,15 +101,28 @@ class FusedLayer(Layer):
     def spare_bytes(self) -> int:
         return sum(buffer.spare_bytes for buffer in self.buffers())
 
+    @property
+    def exact_itemsize(self) -> int:
+        return self.storage_dtype.itemsize
+
     def reserve(self, tokens: int) -> None:
         self.key_rows.reserved = self.value_rows.reserved = tokens
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         handle = self._receive(key_states, value_states)
-        return (handle, handle) if self.is_bridged() else handle.to_tensors()
+        return (handle, handle) if self.is_bridged else handle.to_tensors()
 
     def fill(self, keys: Tensor, values: Tensor) -> None:
-        self._receive(keys, values).to_tensors()
+        self._receive(keys, values)
+        self.append(keys, values, None)
+        self.settle(lambda: None)
+
+    def read_back(self) -> tuple[Tensor, Tensor]:
+        return unfused.materialize(self.stored_rows(), self.stored_blocks(), self.position_of(0))
+
+    def grid_of(self, kind: int, head: int, channel: int) -> Grid | None:
+        scale = 1.0 if self.scales is None else float(self.scales[kind, head])
+        return float_grid(self, kind, head, self.storage_dtype, scale) if self.quantized_tokens else None
 
     def _receive(self, keys: Tensor, values: Tensor) -> Handle:
         if not self.is_initialized:
@@ -168,3 +184,13 @@ class FusedLayer(Layer):
     def clear(self) -> None:
         for buffer in self.buffers():
             buffer.clear()
+
+
+def float_grid(layer: Layer, kind: int, head: int, dtype: torch.dtype, scale: float) -> Grid:
+    """One token on the 8-bit floats within its range."""
+    token = layer.held_tokens // 2
+    low, high = (float(end) for end in layer.read_back()[kind][0, head, token].aminmax())
+    levels = torch.arange(256, dtype=torch.uint8).view(dtype).float() * scale
+    levels = levels[(levels >= low - 1e-2 * abs(low)) & (levels <= high + 1e-2 * abs(high))]
+    members = f"all channels of token {layer.position_of(token):,}, on a grid of floats that all tokens share"
+    return Grid(members, (head, token), levels.unique(), 8)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from kvlens.caches.backend import Backend, bucket_option
+from kvlens.caches.backend import Backend, Deployment, bucket_option
 from kvlens.caches.fused import FusedLayer
 from kvlens.caches.layer import Layer
 from kvlens.geometry import LayerShape
@@ -21,6 +21,9 @@ class Half(Backend):
     widths = (16,)
 
     bucket: int = bucket_option()
+
+    def deployment(self) -> Deployment:
+        return Deployment("llama.cpp", "-ctk f16 -ctv f16")
 
     def make_layer(self, shape: LayerShape) -> Layer:
         return FusedLayer(torch.float16, self.bucket)

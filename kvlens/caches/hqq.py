@@ -52,6 +52,9 @@ class Hqq(GroupwiseBackend):
     def grouped_count(self, axis: int, batch: int, heads: int, tokens: int, dim: int) -> tuple[int, str]:
         return batch * heads * tokens * dim, "batch × KV heads × tokens × head size"
 
+    def groups(self, axis: int, places: Tensor) -> Tensor:
+        return places.view(self.group, -1).mT if axis == 0 else super().groups(axis, places)
+
     def obstacle(self, shape: LayerShape, workload: Workload) -> str | None:
         if 0 in self.axes() and self.bits.keys != 3 and self.group % (8 // self.bits.keys):
             return f"on axis 0, group must be a multiple of {8 // self.bits.keys}"

@@ -1,14 +1,26 @@
 """The few operations that all our cache layers share, on top of transformers' own."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 from kvlens.errors import InputError
+
+KEYS, VALUES = 0, 1
+
+
+class Grid(NamedTuple):
+    """Some of a layer's numbers that were rounded onto the same levels."""
+
+    members: str  # which they are, in words
+    places: Any  # an index that picks them from [kv_heads, tokens held, dim]
+    levels: Tensor
+    bits: int
+    rotation: Tensor | None = None  # [dim, dim], applied before rounding
 
 
 class Layer(CacheLayerMixin):
@@ -23,6 +35,7 @@ class Layer(CacheLayerMixin):
     supports_early_init = False
 
     kernel = "dequantize, then float attention"
+    is_fused = False  # attention can read its stored form, with no dequantized copy
     cumulative_length = 0
     keep_from = 0
 
@@ -39,6 +52,25 @@ class Layer(CacheLayerMixin):
     def spare_bytes(self) -> int:
         return 0
 
+    @property
+    def exact_itemsize(self) -> int:
+        """Bytes of each number that is not quantized."""
+        return int(self.dtype.itemsize)
+
+    @abstractmethod
+    def read_back(self) -> tuple[Tensor, Tensor]:
+        """The keys and values that it holds, as attention reads them: [batch, kv_heads, tokens held, dim]."""
+
+    def grid_of(self, kind: int, head: int, channel: int) -> Grid | None:
+        """That of this channel of the KEYS or VALUES, in the middle of a prompt that was just filled in."""
+        return None
+
+    def position_of(self, held_token: int) -> int:
+        return self.cumulative_length - self.held_tokens + held_token
+
+    def connect(self, is_bridged: Callable[[], bool] | None) -> None:
+        """A fused layer hands attention its stored form while `is_bridged()`; with None, never."""
+
     def steps_until_flush(self) -> int | None:
         """Steps up to and including the next that quantizes a batch of tokens; None if none ever does."""
         return None
@@ -47,7 +79,7 @@ class Layer(CacheLayerMixin):
         """Allocate for this many tokens at once, and keep that storage over `reset`, if the backend can."""
 
     def fill(self, keys: Tensor, values: Tensor) -> None:
-        """Take in an unpadded prompt's keys and values, as a prefill through the model would."""
+        """Take in unpadded keys and values, as a pass through the model would."""
         self.update(keys, values)
 
     @abstractmethod

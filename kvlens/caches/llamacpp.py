@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from kvlens.caches.backend import Backend, Deployment, bucket_option, option
-from kvlens.caches.buffer import Buffer
-from kvlens.caches.layer import Layer
+from kvlens.caches.layer import Grid, Layer
+from kvlens.caches.tokenwise import TokenStore, TokenwiseLayer
 from kvlens.errors import InputError
 from kvlens.geometry import Geometry, LayerShape
 from kvlens.kernels.hadamard import hadamard
@@ -55,7 +54,7 @@ class Llamacpp(Backend):
         # llama.cpp rotates keys in the largest blocks that divide a head, and values in the smallest.
         keys = BlockStore(self.bits.keys, self._rotation(shape.key_dim, shape.key_dim), self.bucket)
         values = BlockStore(self.bits.values, self._rotation(shape.value_dim, SMALLEST_ROTATION), self.bucket)
-        return LlamacppLayer(keys, values)
+        return TokenwiseLayer(keys, values)
 
     def _rotation(self, head_size: int, largest_block: int) -> int | None:
         return largest_block if self.rotate and head_size % SMALLEST_ROTATION == 0 else None
@@ -90,76 +89,30 @@ def dequantize(codes: Tensor, scales: Tensor, bits: int) -> Tensor:
     return codes.float().unflatten(-1, (-1, BLOCK)).mul_(scales.float()[..., None]).flatten(-2)
 
 
-class BlockStore:
-    """One layer's keys, or its values."""
-
+class BlockStore(TokenStore):
     def __init__(self, bits: int, rotation_block: int | None, bucket: int) -> None:
+        super().__init__(bucket)
         self.bits, self.rotation_block = bits, rotation_block
-        self.codes, self.scales = Buffer(bucket), Buffer(bucket)
 
-    def append(self, states: Tensor) -> None:
-        codes, scales = quantize(self._rotated(states.detach().float()), self.bits)
-        self.codes.append(codes)
-        self.scales.append(scales)
+    def encode(self, states: Tensor) -> tuple[Tensor, ...]:
+        return quantize(self._rotated(states), self.bits)
 
-    def read(self) -> Tensor:
+    def decode(self, *parts: Tensor) -> Tensor:
         """llama.cpp rotates the query and attention's output, which comes to the same as rotating back."""
-        return self._rotated(dequantize(self.codes.used, self.scales.used, self.bits))
+        return self._rotated(dequantize(parts[0], parts[1], self.bits))
 
     def _rotated(self, states: Tensor) -> Tensor:
         if self.rotation_block is None:
             return states
         return states @ hadamard(states.shape[-1], states.device, self.rotation_block)  # its own inverse
 
-
-class LlamacppLayer(Layer):
-    def __init__(self, keys: BlockStore, values: BlockStore) -> None:
-        super().__init__()
-        self.key_store, self.value_store = keys, values
-        self.buffers = [keys.codes, keys.scales, values.codes, values.scales]
-
-    @property
-    def held_tokens(self) -> int:
-        return self.key_store.codes.count
-
-    @property
-    def quantized_tokens(self) -> int:
-        return self.held_tokens
-
-    @property
-    def spare_bytes(self) -> int:
-        return sum(buffer.spare_bytes for buffer in self.buffers)
-
-    def reserve(self, tokens: int) -> None:
-        for buffer in self.buffers:
-            buffer.reserved = tokens
-
-    def update(
-        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, Tensor]:
-        is_prefill = self.cumulative_length == 0
-        if is_prefill:
-            self.lazy_initialization(key_states, value_states)
-        self.key_store.append(key_states)
-        self.value_store.append(value_states)
-        self.cumulative_length += key_states.shape[-2]
-        if is_prefill:  # exact, as with every backend, so that a shared prefill gives the same cache
-            keys, values = key_states, value_states
-        else:
-            keys, values = self.key_store.read().to(self.dtype), self.value_store.read().to(self.dtype)
-        if (expired := self.held_tokens - (self.cumulative_length - self.keep_from)) > 0:
-            for buffer in self.buffers:
-                buffer.drop_oldest(expired)
-        return keys, values
-
-    def select_rows(self, rows: Tensor) -> None:
-        for buffer in self.buffers:
-            buffer.select_rows(rows)
-
-    def drop_newest(self, count: int) -> None:
-        for buffer in self.buffers:
-            buffer.count -= count
-
-    def clear(self) -> None:
-        for buffer in self.buffers:
-            buffer.clear()
+    def grid_of(self, head: int, token: int, channel: int) -> Grid:
+        scales, start = self.buffers[1].used[0, head, token], channel // BLOCK * BLOCK
+        codes = torch.arange(-8, 8) if self.bits == 4 else torch.arange(-127, 128)
+        return Grid(
+            f"channels {start} to {start + BLOCK - 1}",
+            (head, token, slice(start, start + BLOCK)),
+            (float(scales[channel // BLOCK]) * codes).sort().values,
+            self.bits,
+            hadamard(len(scales) * BLOCK, "cpu", self.rotation_block) if self.rotation_block else None,
+        )

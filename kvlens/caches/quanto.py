@@ -36,6 +36,11 @@ class Quanto(GroupwiseBackend):
             return heads * tokens * dim, "KV heads × tokens × head size"
         return batch * heads * tokens, "batch × KV heads × tokens"
 
+    def groups(self, axis: int, places: Tensor) -> Tensor:
+        if axis == 0:
+            return super().groups(axis, places)
+        return places.view(-1, self.group, places.shape[-1]).mT.flatten(0, 1)
+
     def make_layer(self, shape: LayerShape) -> Layer:
         return QuantoLayer(self, shape)
 

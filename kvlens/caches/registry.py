@@ -1,32 +1,51 @@
 """The list of backends. Menus, the spec grammar and the shared tests all follow from it."""
 
+from collections import ChainMap
+from collections.abc import Mapping
 from functools import cache
+from typing import TypeVar
 
 import torch
 
-from kvlens.caches.backend import Backend, Bits
+from kvlens.caches.backend import Backend
 from kvlens.caches.fp8 import Fp8
 from kvlens.caches.full import Full
 from kvlens.caches.half import Half
 from kvlens.caches.hqq import Hqq
 from kvlens.caches.llamacpp import Llamacpp
+from kvlens.caches.onnx import Onnx
 from kvlens.caches.packed import Packed
 from kvlens.caches.quanto import Quanto
-from kvlens.errors import first_line
+from kvlens.errors import InputError, first_line
 from kvlens.geometry import LayerShape
 
 BACKENDS: dict[str, type[Backend]] = {
     backend.name: backend for backend in (Full, Half, Quanto, Hqq, Fp8, Llamacpp, Packed)
 }
+# What Compare can run: those, and the backends that need a runtime of their own.
+LANES: Mapping[str, type[Backend]] = ChainMap({Onnx.name: Onnx}, BACKENDS)
+
+_Backend = TypeVar("_Backend", bound=type[Backend])
+
+
+def register(backend: _Backend) -> _Backend:
+    """A class decorator that adds a backend of one's own."""
+    if backend.name in LANES:
+        raise InputError(f"There is a backend named {backend.name} already. Choose another name.")
+    BACKENDS[backend.name] = backend
+    return backend
+
+
+def unavailable_reason(name: str) -> str | None:
+    """Why a backend does not work here, and the fix. It is judged by a round trip, not by version numbers."""
+    return LANES[name].missing_part() or _round_trip_fault(LANES[name])
 
 
 @cache
-def unavailable_reason(name: str) -> str | None:
-    """Why a backend does not work here, and the fix. It is judged by a round trip, not by version numbers."""
-    backend = BACKENDS[name]
+def _round_trip_fault(backend: type[Backend]) -> str | None:
     states = torch.randn(1, 2, 129, 64, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
     try:
-        layer = backend(Bits(backend.widths[0], backend.widths[0])).make_layer(LayerShape(0, 2, 64, 64))
+        layer = backend.from_spec(None).make_layer(LayerShape(0, 2, 64, 64))
         layer.fill(states[:, :, :128], states[:, :, :128])
         error = max(
             (back - states).square().mean() for back in layer.update(states[:, :, 128:], states[:, :, 128:])
@@ -35,6 +54,7 @@ def unavailable_reason(name: str) -> str | None:
             raise ValueError(f"a tensor came back with a mean squared error of {error:.2g}")
     except Exception as error:  # a missing or mismatched library can fail in any way
         return (
-            f"{name} does not work here ({first_line(error)}). Fix: {backend.install or 'reinstall KV Lens'}"
+            f"{backend.name} does not work here ({first_line(error)}). "
+            f"Fix: {backend.install or 'reinstall KV Lens'}"
         )
     return None

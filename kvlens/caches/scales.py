@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kvlens.errors import InputError, describe_invalid
 from kvlens.folders import cache_folder
-from kvlens.textfiles import read_json_object, write_atomically
+from kvlens.inputs.textfiles import read_json_object, write_atomically
 
 ID_PREFIX = "id-"
 Magnitudes = list[Annotated[float, Field(ge=0, le=1e38)]]  # one for each KV head

@@ -1,18 +1,55 @@
 """A cache's size, counted from the storage that it really holds."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 from kvlens.caches.buffer import Buffer
+from kvlens.caches.layer import our_layers
+from kvlens.caches.tokenwise import TokenStore
+from kvlens.geometry import Geometry
 
 
 def cache_bytes(cache: Cache) -> int:
     """Bytes of codes, scales, zero points, exact tokens and spare capacity. Takes any transformers cache."""
     storages = (tensor.untyped_storage() for layer in cache.layers for tensor in _tensors(vars(layer)))
     return sum({(storage.device, storage.data_ptr()): storage.nbytes() for storage in storages}.values())
+
+
+def attention_bytes(cache: Cache) -> int:
+    """Without a hybrid model's recurrent state."""
+    return cache_bytes(Cache(layers=list(our_layers(cache))))
+
+
+class Usage(NamedTuple):
+    """What a cache holds at one moment."""
+
+    cache_bytes: int
+    state_bytes: int  # the part that is a hybrid model's recurrent state
+    spare_bytes: int
+    cached_tokens: int
+    quantized_tokens: int
+    kernel: str
+
+    @classmethod
+    def of(cls, cache: Cache, has_state: bool) -> "Usage":
+        layers, held = list(our_layers(cache)), cache_bytes(cache)
+        return cls(
+            held,
+            held - attention_bytes(cache) if has_state else 0,
+            sum(layer.spare_bytes for layer in layers),
+            layers[0].get_seq_length(),
+            max(layer.quantized_tokens for layer in layers),
+            "; ".join(dict.fromkeys(layer.kernel for layer in layers)),
+        )
+
+    def figures(self, geometry: Geometry, batch: int = 1) -> dict[str, Any]:
+        """As the saved formats name them."""
+        figures = self._asdict()
+        bits = 8 * (self.cache_bytes - figures.pop("state_bytes"))
+        return figures | {"bits_per_value": bits / geometry.values_cached(self.cached_tokens, batch)}
 
 
 def _tensors(holder: Any) -> Iterator[Tensor]:
@@ -24,7 +61,7 @@ def _tensors(holder: Any) -> Iterator[Tensor]:
             yield holder
     elif isinstance(holder, Buffer):
         yield holder.data
-    elif isinstance(holder, CacheLayerMixin):
+    elif isinstance(holder, CacheLayerMixin | TokenStore):
         yield from _tensors(vars(holder))
     elif isinstance(holder, dict | list | tuple):
         for item in holder.values() if isinstance(holder, dict) else holder:

@@ -10,7 +10,7 @@ from typing import Any
 
 from kvlens.caches.backend import Backend, Bits, Option
 from kvlens.caches.full import Full
-from kvlens.caches.registry import BACKENDS
+from kvlens.caches.registry import BACKENDS, LANES
 from kvlens.errors import InputError
 
 MAX_SPEC_LENGTH = 4096
@@ -54,7 +54,7 @@ class CacheSpec:
 
     def __str__(self) -> str:
         backend = self.backend
-        parts = [f"{backend.name}:{backend.bits}" if len(backend.widths) > 1 else backend.name]
+        parts = [backend.head]
         for name, option in backend.options().items():
             if (value := getattr(backend, name)) != option.default:
                 parts.append(f"{name}={_format_value(value, option)}")
@@ -72,26 +72,29 @@ class CacheSpec:
 
 
 def parse_spec(spec: "str | CacheSpec") -> CacheSpec:
+    """A spec that `make_cache` can build."""
+    parsed = parse_lane(spec)
+    if parsed.backend.runtime:
+        raise InputError(
+            f"{parsed.backend.name} is not a cache but an engine ({parsed.backend.runtime}). "
+            "Use it as a lane in Compare or `kvlens compare`."
+        )
+    return parsed
+
+
+def parse_lane(spec: "str | CacheSpec") -> CacheSpec:
+    """Any spec, also one that needs a runtime of its own."""
     if isinstance(spec, CacheSpec):
         return spec
     if not isinstance(spec, str) or len(spec) > MAX_SPEC_LENGTH:
         raise InputError(f"A cache spec is a text such as packed:4, of at most {MAX_SPEC_LENGTH} characters.")
     head, _, tail = spec.partition(",")
     name, colon, width = _squeeze(head).partition(":")
-    if name == "onnx":
-        raise InputError(
-            "onnx is not a cache but an engine: an exported model that ONNX Runtime runs. "
-            "Use it as a lane in Compare or `kvlens compare`, or export with `kvlens export-onnx`."
-        )
-    if name not in BACKENDS:
+    if name not in LANES:
         raise InputError(f"Unknown cache backend {name!r}.{_hint(name, BACKENDS)}")
-    kind = BACKENDS[name]
-    if colon and kind is Full:
-        raise InputError(
-            "full has no bit width: it follows the model's compute dtype. Use full, or half for 16 bits."
-        )
-    bits = _parse_bits(width) if colon else Bits(kind.widths[0], kind.widths[0])
-
+    kind = LANES[name]
+    if kind.runtime and tail.strip():
+        raise InputError(f"{name} runs in {kind.runtime}, and takes no options.")
     options, settings = kind.options(), {}
     for key, value in _settings(tail):
         if key in settings:
@@ -100,7 +103,7 @@ def parse_spec(spec: "str | CacheSpec") -> CacheSpec:
             raise InputError(f"{name} has no option {key!r}.{_hint(key, [*options, *_LAYER_OPTIONS])}")
         settings[key] = _parse_value(key, value, options[key]) if key in options else _squeeze(value)
     allowlist, blocklist, layer_bits = (settings.pop(key, None) for key in _LAYER_OPTIONS)
-    backend = kind(bits, **settings)
+    backend = kind.from_spec(width if colon else None, **settings)
     return CacheSpec(
         backend,
         None if allowlist is None else _parse_layers(allowlist),
@@ -148,13 +151,6 @@ def _settings(text: str) -> Iterator[tuple[str, str]]:
         text = text[match.end() :]
 
 
-def _parse_bits(text: str) -> Bits:
-    match = re.fullmatch(r"(\d{1,3})|k(\d{1,3})v(\d{1,3})", text, re.ASCII)
-    if match is None:
-        raise InputError(f"Cannot read the bit width {text!r}. Write a number such as 4, or k4v2.")
-    return Bits(int(match[1] or match[2]), int(match[1] or match[3]))
-
-
 def _parse_value(name: str, typed: str, option: Option) -> Any:
     text = _squeeze(typed)
     if option.is_file:
@@ -200,7 +196,7 @@ def _parse_layer_bits(text: str, backend: Backend) -> tuple[tuple[int, Bits], ..
         layers, colon, width = item.partition(":")
         if not colon:
             raise InputError(f"Cannot read {item!r} in layer_bits. Write layers:bits, such as 0-3:8+29:k4v2.")
-        bits = replace(backend, bits=_parse_bits(width)).bits  # the backend refuses a width that it lacks
+        bits = replace(backend, bits=Bits.parse(width)).bits  # the backend refuses a width that it lacks
         for layer in _parse_layers(layers):
             if chosen.setdefault(layer, bits) != bits:
                 raise InputError(f"layer_bits gives layer {layer} two widths. Give it one.")

@@ -12,13 +12,15 @@ import torch
 from torch import Tensor
 
 from kvlens.caches.backend import Backend, Workload, option
-from kvlens.caches.layer import Layer
+from kvlens.caches.layer import Grid, Layer
 from kvlens.errors import InputError
 from kvlens.geometry import LayerShape
 
 
 @dataclass(frozen=True)
 class GroupwiseBackend(Backend):
+    shares_equal_rows = True
+
     group: int = option(64, "values that share a scale and a zero", limits=(2, 2**16))
     residual: int = option(128, "new tokens kept exact until the next flush", limits=(1, 2**20))
 
@@ -28,6 +30,25 @@ class GroupwiseBackend(Backend):
     @abstractmethod
     def grouped_count(self, axis: int, batch: int, heads: int, tokens: int, dim: int) -> tuple[int, str]:
         """The number that `group` must divide, and its name."""
+
+    def groups(self, axis: int, places: Tensor) -> Tensor:
+        """places [kv_heads, tokens, dim] -> [groups, group], as the library gathers them."""
+        return places.view(-1, self.group)
+
+    @property
+    def requantizes_every(self) -> int:
+        return self.residual
+
+    def transformers_config(self) -> dict[str, Any]:
+        axis_key, axis_value = self.axes()
+        return {
+            "backend": self.name,
+            "nbits": self.bits.keys,
+            "axis_key": axis_key,
+            "axis_value": axis_value,
+            "q_group_size": self.group,
+            "residual_length": self.residual,
+        }
 
     def obstacle(self, shape: LayerShape, workload: Workload) -> str | None:
         end = workload.prompt_tokens + workload.steps
@@ -88,7 +109,7 @@ class GroupwiseLayer(Layer):
             return key_states, value_states
         if arriving >= self.steps_until_flush() and self.keep_from:
             # Their flush would keep tokens that have left the window.
-            keys, values = self._dequantized()
+            keys, values = self.read_back()
             keys, values = torch.cat([keys, key_states], -2), torch.cat([values, value_states], -2)
             self._start_with(keys, values, self.cumulative_length + arriving)
         else:
@@ -116,12 +137,25 @@ class GroupwiseLayer(Layer):
         self.tokens_in_codes = kept
         self.lazy_initialization(keys, values)
 
-    def _dequantized(self) -> tuple[Tensor, Tensor]:
+    def read_back(self) -> tuple[Tensor, Tensor]:
         stock = self.stock
         keys, values = stock._dequantize(stock._quantized_keys), stock._dequantize(stock._quantized_values)
         if (rows := getattr(stock, "_pending_beam_idx", None)) is not None:
             keys, values = keys[rows], values[rows]
         return torch.cat([keys, stock.keys], -2), torch.cat([values, stock.values], -2)
+
+    def grid_of(self, kind: int, head: int, channel: int) -> Grid:
+        stored, backend = self.read_back()[kind][0].float().cpu(), self.backend
+        places = torch.arange(stored.numel()).view(stored.shape)
+        groups = backend.groups(backend.axes()[kind], places)
+        chosen = groups[(groups == places[head, self.held_tokens // 2, channel]).any(1)][0]
+        heads, tokens, channels = members = torch.unravel_index(chosen, stored.shape)
+        spans = [_span("channel", channels), _span("token", tokens + self.position_of(0))]
+        spans += [_span("KV head", heads)] * (len(heads.unique()) > 1)
+        # Both libraries stretch an even grid over the group, so its first and last level are in use.
+        low, high = stored[members].aminmax()
+        bits = backend.bits[kind]
+        return Grid(" of ".join(spans), members, torch.linspace(low, high, 2**bits), bits)
 
     def select_rows(self, rows: Tensor) -> None:
         stock = self.stock
@@ -146,8 +180,17 @@ class GroupwiseLayer(Layer):
             )
         else:
             self.keep_from = 0
-            keys, values = self._dequantized()
+            keys, values = self.read_back()
             self._start_with(keys[..., :-count, :], values[..., :-count, :], self.cumulative_length - count)
 
     def clear(self) -> None:
         self.stock, self.tokens_in_codes = self.make_stock_layer(), 0
+
+
+def _span(noun: str, numbers: Tensor) -> str:
+    distinct = numbers.unique().tolist()
+    if len(distinct) == 1:
+        return f"{noun} {distinct[0]:,}"
+    if len(distinct) == distinct[-1] - distinct[0] + 1:
+        return f"{noun}s {distinct[0]:,} to {distinct[-1]:,}"
+    return f"{len(distinct):,} scattered {noun}s"

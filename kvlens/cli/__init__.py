@@ -6,38 +6,21 @@ from typing import Annotated
 import typer
 
 import kvlens
-from kvlens.cli import (
-    bench,
-    calibrate,
-    compare,
-    doctor,
-    export_onnx,
-    plan,
-    prefetch,
-    recall,
-    report,
-    serve,
-    sweep,
-    tune,
-    verify,
-)
-from kvlens.cli.shared import say
+from kvlens.calibration.command import calibrate
+from kvlens.cli import export_onnx, prefetch, report, serve
+from kvlens.doctor.command import doctor
 from kvlens.errors import InputError
+from kvlens.kinds import KINDS
+from kvlens.plan.command import plan
+from kvlens.terminal import say
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command("app")(serve.serve)
-app.command()(compare.compare)
-app.command()(bench.bench)
-app.command()(sweep.sweep)
-app.command()(recall.recall)
-app.command()(tune.tune)
-app.command()(report.report)
-app.command()(calibrate.calibrate)
-app.command()(plan.plan)
-app.command()(doctor.doctor)
-app.command()(verify.verify)
-app.command()(prefetch.prefetch)
-app.command()(export_onnx.export_onnx)
+for _name, _kind in KINDS.items():
+    if _kind.command:
+        app.command(_name)(_kind.command)
+for _command in (report.report, calibrate, plan, doctor, prefetch.prefetch, export_onnx.export_onnx):
+    app.command()(_command)
 
 
 @app.callback(invoke_without_command=True)

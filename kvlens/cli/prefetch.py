@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from kvlens import lessons
-from kvlens.cli.shared import DEFAULT_MODEL, AsJson, print_json, print_table, say, showing_progress
+from kvlens.lessons.files import shelf
+from kvlens.terminal import DEFAULT_MODEL, AsJson, print_json, print_table, say, showing_progress
 from kvlens.units import GIB, format_bytes
 
 
@@ -20,10 +20,10 @@ def prefetch(
     as_json: AsJson = False,
 ) -> None:
     """Make a folder of models to copy to laptops that have no internet."""
-    from kvlens.engines.prefetch import prefetch as copy_model
+    from kvlens.engines.prefetch.copying import prefetch as copy_model
 
     folder = folder.expanduser()
-    wanted = model or [DEFAULT_MODEL, *(lesson.model for lesson in lessons.shelf().lessons)]
+    wanted = model or [DEFAULT_MODEL, *(lesson.model for lesson in shelf().lessons)]
     with showing_progress() as watch:
         copies = [copy_model(name, folder, watch) for name in dict.fromkeys(map(str.strip, wanted))]
     sizes = {copy.id: sum(copy.sizes.values()) for copy in copies}

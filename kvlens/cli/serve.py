@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from kvlens.cli import shared
+from kvlens import terminal
 from kvlens.errors import InputError
 from kvlens.libraries import collector_paused
 from kvlens.runs.plan import parse_size
@@ -20,8 +20,8 @@ def serve(
         str | None, typer.Option(help="The address to listen on.", show_default="127.0.0.1")
     ] = None,
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="The port.", show_default="7860")] = None,
-    device: shared.Device = "auto",
-    engine: shared.EngineName = "auto",
+    device: terminal.Device = "auto",
+    engine: terminal.EngineChoice = "auto",
     public: Annotated[
         bool, typer.Option("--public", help="Public mode on loopback too, as behind a proxy or a tunnel.")
     ] = False,

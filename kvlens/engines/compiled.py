@@ -11,7 +11,7 @@ from transformers.cache_utils import Cache
 from kvlens.caches import parse_spec
 from kvlens.caches.fused import Handle
 from kvlens.engines import weights
-from kvlens.engines.forward import Engine
+from kvlens.engines.forward import TransformersEngine
 from kvlens.kernels import attention, decoder
 from kvlens.kernels.jit import LOCK, worker_count
 from kvlens.kernels.layout import Rows, Scoring
@@ -21,7 +21,7 @@ LARGEST_BATCH = 32  # beyond it arithmetic is the limit, and torch's matrix prod
 ROPE_CHUNK = 256  # positions
 
 
-class CompiledEngine(Engine):
+class CompiledEngine(TransformersEngine):
     name = "compiled"
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
@@ -99,7 +99,7 @@ class CompiledEngine(Engine):
             self._rope(position)
 
     def step_name(self, batch: int) -> str:
-        return Engine.name if batch > LARGEST_BATCH else self.name
+        return TransformersEngine.name if batch > LARGEST_BATCH else self.name
 
     def _rope(self, position: int) -> tuple[Tensor, Tensor]:
         """cos and sin [rotary_dim], from the model's own tables."""
@@ -124,5 +124,8 @@ class CompiledEngine(Engine):
         tokens = torch.randint(self._vocabulary, (8,), generator=torch.Generator().manual_seed(0))
         ours = self.fill_cache(parse_spec("full"), self.prefill(tokens[:5].tolist()))
         theirs = copy.deepcopy(ours)
-        gaps = [self.step(token, ours) - Engine.step(self, token, theirs) for token in tokens[5:, None]]
+        gaps = [
+            self.step(token, ours) - TransformersEngine.step(self, token, theirs)
+            for token in tokens[5:, None]
+        ]
         return float(torch.stack(gaps).abs().max())

@@ -1,12 +1,14 @@
-"""The device that a model runs on, and the memory that it has."""
+"""The device that a model runs on, the memory that it has, and the libraries."""
 
 import platform
 from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
 
 import psutil
 import torch
 
+import kvlens
 from kvlens.errors import InputError
 
 DEVICES = ("auto", "cpu", "cuda", "mps")
@@ -67,3 +69,13 @@ def hardware_name(device: torch.device) -> str:
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()
     return platform.processor() or platform.machine()
+
+
+def installed_versions() -> dict[str, str]:
+    versions = {"kvlens": kvlens.__version__}
+    for package in ("torch", "transformers", "optimum-quanto", "hqq", "numba"):
+        try:
+            versions[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            versions[package] = "not installed"
+    return versions

@@ -3,37 +3,25 @@
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
-from importlib import metadata
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import Cache
 
-import kvlens
 from kvlens.caches import CacheSpec, make_cache
 from kvlens.caches.build import fill_layer, make_exact_cache
 from kvlens.caches.feeding import call_model
-from kvlens.engines.devices import hardware_name, synchronize
+from kvlens.engines.devices import hardware_name, installed_versions, synchronize
+from kvlens.engines.protocol import Engine, Prefill
 from kvlens.errors import InputError, first_line
 from kvlens.geometry import Geometry
 from kvlens.libraries import collector_paused
 from kvlens.runs import Environment, Progress, Watch, ignore
 
 
-@dataclass(frozen=True)
-class Prefill:
-    """One exact pass over a prompt, from which every lane's cache is filled."""
-
-    token_ids: tuple[int, ...]
-    logits: Tensor  # [vocabulary], for the first new token
-    cache: Cache
-    seconds: float
-    reused: bool = False
-
-
-class Engine:
+class TransformersEngine(Engine):
     name = "transformers"
 
     def __init__(self, model: Any, tokenizer: Any, note: str = "") -> None:
@@ -45,7 +33,6 @@ class Engine:
 
     @torch.no_grad()
     def step(self, tokens: Tensor, cache: Cache) -> Tensor:
-        """tokens [batch] -> the next logits [batch, vocabulary]."""
         return call_model(self.model, tokens[:, None].to(self.device), cache)[:, -1]
 
     @torch.no_grad()
@@ -87,7 +74,6 @@ class Engine:
 
     @torch.no_grad()
     def fill_cache(self, spec: CacheSpec, prefill: Prefill, watch: Watch = ignore) -> Cache:
-        """The cache that `spec` would hold after that prefill."""
         cache = make_cache(spec, self.model)
         for index, (layer, exact) in enumerate(zip(cache.layers, prefill.cache.layers, strict=True)):
             watch(Progress(f"Storing the prompt in {spec}", index / len(cache.layers)))
@@ -132,13 +118,3 @@ class Engine:
             weight_bytes=self.weight_bytes,
             versions=installed_versions(),
         )
-
-
-def installed_versions() -> dict[str, str]:
-    versions = {"kvlens": kvlens.__version__}
-    for package in ("torch", "transformers", "optimum-quanto", "hqq", "numba"):
-        try:
-            versions[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            versions[package] = "not installed"
-    return versions

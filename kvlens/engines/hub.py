@@ -16,10 +16,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
 
-from kvlens.engines import prefetched
+from kvlens.engines.prefetch import folder as prefetched
 from kvlens.errors import InputError, first_line
+from kvlens.inputs.textfiles import read_json_object
 from kvlens.runs import Progress, Watch
-from kvlens.textfiles import read_json_object
 
 
 def local_folder(model: str) -> Path | None:

@@ -4,7 +4,7 @@ import gc
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast, get_args
 from weakref import WeakValueDictionary
 
 import torch
@@ -15,14 +15,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kvlens.engines import hub
 from kvlens.engines.devices import available_bytes, choose_device, compute_dtype
-from kvlens.engines.forward import Engine
+from kvlens.engines.forward import TransformersEngine
 from kvlens.errors import InputError, first_line
 from kvlens.geometry import Geometry
 from kvlens.kernels.attention import fused_kernel
 from kvlens.runs import Progress, Watch, ignore
+from kvlens.runs.base import EngineName
 from kvlens.units import format_bytes
 
-ENGINES = ("auto", "transformers")
+ENGINES = get_args(EngineName)
 LLAMA_SHAPED = ("llama", "mistral", "qwen2", "qwen3", "phi3")
 LOGIT_TOLERANCE = 1e-3
 COMPILING = Progress("Preparing the kernels (compiled once, then kept on disk)")
@@ -38,11 +39,13 @@ class EngineStore:
 
     def __init__(self, budget: int | None = None) -> None:
         self._budget = budget
-        self._kept: list[Engine] = []  # the most recently used last
+        self._kept: list[TransformersEngine] = []  # the most recently used last
         # A paused run holds on to its model, which must then be counted, and not loaded again.
-        self._alive: WeakValueDictionary[tuple[str, str, str], Engine] = WeakValueDictionary()
+        self._alive: WeakValueDictionary[tuple[str, str, str], TransformersEngine] = WeakValueDictionary()
 
-    def get(self, model: str, device: str = "auto", engine: str = "auto", watch: Watch = ignore) -> Engine:
+    def get(
+        self, model: str, device: str = "auto", engine: str = "auto", watch: Watch = ignore
+    ) -> TransformersEngine:
         key = (model.strip(), choose_device(device).type, engine)
         if (found := self._alive.get(key)) is None:
             found = self._alive[key] = load_engine(*key, watch, partial(self._make_room, key[0]))
@@ -70,9 +73,10 @@ class EngineStore:
         return sum(engine.weight_bytes for engine in self._alive.values())
 
 
-def check_engine_name(engine: str) -> None:
+def check_engine_name(engine: str) -> EngineName:
     if engine not in ENGINES:
         raise InputError(f"Unknown engine {engine!r}. Choose from {', '.join(ENGINES)}.")
+    return cast(EngineName, engine)
 
 
 def load_engine(
@@ -81,7 +85,7 @@ def load_engine(
     engine: str = "auto",
     watch: Watch = ignore,
     make_room: Callable[[int], None] = lambda need: None,
-) -> Engine:
+) -> TransformersEngine:
     """`make_room` is told how many bytes the weights need, before they are downloaded or loaded."""
     check_engine_name(engine)
     transformers.logging.disable_progress_bar()
@@ -114,10 +118,10 @@ def load_engine(
     if not obstacle:
         watch(COMPILING)
         compiled = _compile(network, tokenizer)
-        if isinstance(compiled, Engine):
+        if isinstance(compiled, TransformersEngine):
             return compiled
         obstacle, network = compiled, network.float()
-    return Engine(network, tokenizer, note=f"The compiled step is not used: {obstacle}.")
+    return TransformersEngine(network, tokenizer, note=f"The compiled step is not used: {obstacle}.")
 
 
 def _obstacle(config: Any, device: torch.device) -> str | None:
@@ -136,7 +140,7 @@ def _obstacle(config: Any, device: torch.device) -> str | None:
     return None
 
 
-def _compile(network: Any, tokenizer: Any) -> Engine | str:
+def _compile(network: Any, tokenizer: Any) -> TransformersEngine | str:
     """The compiled engine once it has matched the forward pass, or else the reason."""
     try:
         from kvlens.engines.compiled import CompiledEngine

@@ -3,7 +3,7 @@
 from typing import Any
 
 from kvlens.errors import InputError, first_line
-from kvlens.textfiles import normalize_line_ends
+from kvlens.inputs.textfiles import normalize_line_ends
 
 # No tokenizer in use averages this many characters a token, so a longer prompt is refused untokenized.
 _MOST_CHARACTERS_A_TOKEN = 64

@@ -28,7 +28,7 @@ torch.set_num_threads(_torch_threads)  # starting the pool resets the OpenMP set
 
 def _cache_directory() -> str:
     # numba notices only changes to a function's own file, and our kernels span several.
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     return str(cache_folder() / "kernels" / hashlib.sha256(sources).hexdigest()[:16])
 
 

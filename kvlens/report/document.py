@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 Figure = dict[str, Any]  # for Plotly, which reads tags in its labels: these are escaped by their maker
-Cell = str | float | None
+Datum = str | float | None
 
 
 @dataclass(frozen=True)
@@ -52,4 +52,4 @@ Block = Text | Verbatim | Table | Chart
 class Report:
     title: str
     blocks: Sequence[Block]
-    records: Sequence[Mapping[str, Cell]] = ()  # the CSV's rows: unrounded, in plain units
+    records: Sequence[Mapping[str, Datum]] = ()  # the CSV's rows: unrounded, in plain units

@@ -8,11 +8,11 @@ from html import escape
 from importlib.resources import files
 from pathlib import Path
 
+from kvlens.inputs.textfiles import write_atomically
 from kvlens.report import markup
-from kvlens.report.document import Block, Cell, Chart, Table, Text, Verbatim
-from kvlens.report.kinds import provenance, report_of
+from kvlens.report.document import Block, Chart, Datum, Table, Text, Verbatim
+from kvlens.report.runs import provenance, report_of
 from kvlens.runs import Run
-from kvlens.textfiles import write_atomically
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")  # noqa: RUF001  (Excel takes the wide forms too)
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|^[#+-]")  # inside a word, _ is plain
@@ -75,7 +75,7 @@ def export(run: Run, path: str | Path) -> None:
     write_atomically(path, write(run))
 
 
-def csv_text(records: Sequence[Mapping[str, Cell]]) -> str:
+def csv_text(records: Sequence[Mapping[str, Datum]]) -> str:
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(name for record in records for name in record)))
     writer.writeheader()
@@ -116,7 +116,7 @@ def _versions(run: Run) -> str:
     return ", ".join(f"{name} {version}" for name, version in run.environment.versions.items())
 
 
-def _as_text(cell: Cell) -> Cell:
+def _as_text(cell: Datum) -> Datum:
     """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
     if isinstance(cell, str) and (cell.startswith(("\t", "\r")) or cell.lstrip().startswith(_FORMULA_STARTS)):
         return f"'{cell}"

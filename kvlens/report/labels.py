@@ -1,9 +1,11 @@
 """How a lane and a figure are written, the same everywhere."""
 
 import re
+from html import escape
 
 MISSING = "–"
 REFERENCE_COLOUR = "#7d8696"
+BASELINE_COLOUR = "#8a8f98"
 # Okabe and Ito's colour-blind safe set, with the blue lightened to read on a dark page too.
 LANE_COLOURS = ("#e69f00", "#1f86d0", "#cc79a7", "#009e73", "#d55e00", "#56b4e9")
 _SCALES_FOLDER = re.compile(r"""(?<=scales=)(?:(["'])[^"']*|[^,"']*)[/\\]""")
@@ -37,3 +39,8 @@ def nats(kl: float) -> str:
     if kl == 0:
         return "0"
     return f"{kl:.1e}" if kl < 1e-4 else f"{kl:.3g}"
+
+
+def plot_text(text: str) -> str:
+    """Plotly reads tags, links included, in its labels."""
+    return escape(text, quote=False)

@@ -4,7 +4,7 @@ An experiment yields snapshots of its run as it grows; the last one has the stat
 are never changed afterwards, so any thread may read them.
 """
 
-from kvlens.runs.base import SCHEMA, Environment, Progress, Run, Watch, ignore
+from kvlens.runs.base import SCHEMA, Environment, ModelSettings, Progress, Run, Watch, ignore
 from kvlens.runs.compare import Candidate, CompareRun, CompareSettings, Divergence, Lane, MemorySample
 from kvlens.runs.files import load_run, save_run
 
@@ -17,6 +17,7 @@ __all__ = [
     "Environment",
     "Lane",
     "MemorySample",
+    "ModelSettings",
     "Progress",
     "Run",
     "Watch",

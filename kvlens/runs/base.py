@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -32,6 +32,18 @@ class Record(BaseModel):
     )
 
 
+EngineName = Literal["auto", "transformers"]
+Nats = Annotated[float, Field(ge=0)]
+
+
+class ModelSettings(Record):
+    """What the settings of every kind begin with."""
+
+    model: str
+    device: str = "auto"
+    engine: EngineName = "auto"
+
+
 class Environment(Record):
     hardware: str
     device: str
@@ -49,6 +61,7 @@ class Run(Record):
     status: Literal["running", "done", "stopped"] = "running"
     created: datetime = Field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
     environment: Environment
+    settings: ModelSettings
 
     def stopped(self) -> Self:
         """This snapshot as the final result of a run that was cut short."""

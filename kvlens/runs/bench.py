@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, ValidationError
 
 from kvlens.errors import InputError, describe_invalid
-from kvlens.runs.base import Record, Run
+from kvlens.runs.base import ModelSettings, Record, Run
 
 DEFAULT_CACHES = ("full", "quanto:4", "packed:4")
 MOST_ROWS = 512
@@ -45,8 +45,7 @@ class BenchWorkload(Record):
         return f"{self.input}×{self.output}×{self.batch}"
 
 
-class BenchSettings(Record):
-    model: str
+class BenchSettings(ModelSettings):
     caches: list[str] = Field(default=list(DEFAULT_CACHES), min_length=1, max_length=MOST_ROWS)
     workloads: list[BenchWorkload] = Field(min_length=1, max_length=MOST_ROWS)
     repeats: int = Field(default=3, ge=1, le=100)
@@ -56,8 +55,6 @@ class BenchSettings(Record):
     max_batch: bool = False  # the workloads' own batches are then not used
     batch_limit: int = Field(default=4096, ge=1, le=LARGEST_BATCH)  # where that search ends
     memory: Bytes | None = None  # a budget, the weights included; None stands for what is free
-    device: str = "auto"
-    engine: str = "auto"
 
 
 class Repeat(Record):

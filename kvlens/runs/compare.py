@@ -4,13 +4,12 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from kvlens.runs.base import Record, Run
+from kvlens.runs.base import ModelSettings, Record, Run
 
 Candidate = tuple[str, float]  # a token's text and its probability
 
 
-class CompareSettings(Record):
-    model: str
+class CompareSettings(ModelSettings):
     prompt: str
     caches: list[str]  # the lanes beside the reference
     raw: bool = False  # skip the chat template
@@ -20,8 +19,6 @@ class CompareSettings(Record):
     seed: int = Field(default=0, ge=0, lt=2**63)
     preset: str | None = None
     expected_answer: str | None = None  # looked for in each lane's text
-    device: str = "auto"
-    engine: Literal["auto", "transformers"] = "auto"
 
 
 class Divergence(Record):

@@ -4,24 +4,21 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from kvlens.runs.base import Record, Run
+from kvlens.runs.base import ModelSettings, Record, Run
 
-Positive = Annotated[int, Field(ge=1, lt=2**63)]
+AtLeastOne = Annotated[int, Field(ge=1, lt=2**63)]
 
 
-class GrowthSettings(Record):
-    model: str
+class GrowthSettings(ModelSettings):
     prompt: str
     caches: list[str] = Field(min_length=1)
-    batches: list[Positive] = Field(min_length=1)
+    batches: list[AtLeastOne] = Field(min_length=1)
     raw: bool = False
-    device: str = "auto"
-    engine: str = "auto"
 
 
 class GrowthPoint(Record):
-    batch: Positive
-    cache_bytes: Positive  # after one step of the whole batch
+    batch: AtLeastOne
+    cache_bytes: AtLeastOne  # after one step of the whole batch
 
 
 class GrowthLane(Record):
@@ -32,5 +29,5 @@ class GrowthLane(Record):
 class GrowthRun(Run):
     kind: Literal["growth"] = "growth"
     settings: GrowthSettings
-    cached_tokens: Positive  # of each conversation
+    cached_tokens: AtLeastOne  # of each conversation
     lanes: list[GrowthLane]

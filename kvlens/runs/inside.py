@@ -4,21 +4,18 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from kvlens.runs.base import Record, Run
+from kvlens.runs.base import ModelSettings, Record, Run
 
-Share = Annotated[float, Field(ge=0.0)]
+Magnitude = Annotated[float, Field(ge=0.0)]
 Count = Annotated[int, Field(ge=0)]
 
 
-class InsideSettings(Record):
-    model: str
+class InsideSettings(ModelSettings):
     prompt: str
     cache: str
     layer: Count = 0
     head: Count = 0  # an attention head; several may read one head of keys and values
     raw: bool = False
-    device: str = "auto"
-    engine: str = "auto"
 
 
 class Group(Record):
@@ -36,17 +33,17 @@ class States(Record):
 
     exact: list[list[float]] = Field(min_length=1)  # [channel][shown token]
     error: list[list[float]]  # stored − exact
-    channel_sizes: list[Share]  # root mean squares over all tokens, shown or not
-    first_token_size: Share  # its vector's length over the median token's
-    relative_error: Share  # ‖stored − exact‖ / ‖exact‖ over all tokens
+    channel_sizes: list[Magnitude]  # root mean squares over all tokens, shown or not
+    first_token_size: Magnitude  # its vector's length over the median token's
+    relative_error: Magnitude  # ‖stored − exact‖ / ‖exact‖ over all tokens
     group: Group | None = None  # none if nothing is quantized
 
 
 class Attended(Record):
     position: Count
     token: str
-    exact: Share
-    quantized: Share
+    exact: Magnitude
+    quantized: Magnitude
 
 
 class Attention(Record):
@@ -54,18 +51,18 @@ class Attention(Record):
 
     query_token: str
     tokens_a_point: int = Field(ge=1)  # a long prompt's weights are added up in stretches of this many
-    exact: list[Share]
-    quantized: list[Share]
+    exact: list[Magnitude]
+    quantized: list[Magnitude]
     top: list[Attended]
-    on_first_token: Share
-    moved: Share  # total variation: half the sum of the differences
+    on_first_token: Magnitude
+    moved: Magnitude  # total variation: half the sum of the differences
 
 
 class LayerError(Record):
     layer: Count
-    keys: Share  # relative errors over all heads
-    values: Share
-    attention_moved: Share | None  # the mean over heads
+    keys: Magnitude  # relative errors over all heads
+    values: Magnitude
+    attention_moved: Magnitude | None  # the mean over heads
 
 
 class ByteShares(Record):

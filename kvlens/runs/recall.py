@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from kvlens.runs.base import Record, Run
+from kvlens.runs.base import ModelSettings, Record, Run
 
 REFERENCE = "full"
 DEFAULT_CACHES = ["llamacpp:4", "quanto:2", "packed:2"]
@@ -15,8 +15,7 @@ DEFAULT_TEXTS = 2
 MOST_CACHES, MOST_TEXTS = 16, 100
 
 
-class RecallSettings(Record):
-    model: str
+class RecallSettings(ModelSettings):
     caches: list[str] = Field(default=DEFAULT_CACHES, min_length=1, max_length=MOST_CACHES)
     # In tokens. None stands for those of DEFAULT_LENGTHS that the model takes.
     lengths: list[Annotated[int, Field(ge=64, le=2**20)]] | None = Field(
@@ -29,8 +28,6 @@ class RecallSettings(Record):
         default=DEFAULT_TEXTS, ge=1, le=MOST_TEXTS
     )  # of each length, with a fact at each depth
     seed: int = Field(default=0, ge=0, lt=2**63)
-    device: str = "auto"
-    engine: Literal["auto", "transformers"] = "auto"
 
     @field_validator("lengths", "depths", mode="before")
     @classmethod

@@ -1,21 +1,19 @@
 """The saved form of "Pick for me"."""
 
 from statistics import fmean
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from kvlens.runs.base import Record, Run
+from kvlens.runs.base import ModelSettings, Nats, Record, Run
 
 DEFAULT_LIKE = "packed:3"
 USUAL_CONTEXT = 4096
 DEFAULT_TEXTS, FEWEST_TEXTS, MOST_TEXTS = 12, 4, 64
 PROMPT_TOKENS, SCORED_TOKENS = 512, 160
-Nats = Annotated[float, Field(ge=0.0)]
 
 
-class TuneSettings(Record):
-    model: str
+class TuneSettings(ModelSettings):
     # The goal is exactly one of these four.
     like: str | None = None  # the bytes of this spec
     bits: float | None = Field(default=None, gt=0, le=64)  # a value
@@ -30,8 +28,6 @@ class TuneSettings(Record):
     prompt_tokens: int = Field(default=PROMPT_TOKENS, ge=128, le=2**20)
     scored_tokens: int = Field(default=SCORED_TOKENS, ge=8, le=4096)
     seed: int = Field(default=0, ge=0, lt=2**63)
-    device: str = "auto"
-    engine: Literal["auto", "transformers"] = "auto"
 
     @model_validator(mode="after")
     def _has_one_goal(self) -> Self:

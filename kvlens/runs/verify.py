@@ -4,14 +4,13 @@ from typing import Literal
 
 from pydantic import computed_field
 
-from kvlens.runs.base import Record, Run
+from kvlens.runs.base import ModelSettings, Record, Run
 
 
-class VerifySettings(Record):
-    model: str
+class VerifySettings(ModelSettings):
     caches: tuple[str, ...] = ()  # none: a small set of the backends that work here
-    device: str = "auto"
     random_weights: bool = False
+    engine: Literal["transformers"] = "transformers"  # the checks listen to the forward pass
 
 
 class Check(Record):

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from kvlens.errors import first_line
-from kvlens.kernels import attention_torch, quantize
+from kvlens.kernels import quantize
+from kvlens.kernels.attention import unfused
 from kvlens.kernels.examples import random_case
 from kvlens.kernels.layout import Blocks, Rows, Scoring
 from kvlens.kernels.quantize import Coded, Scheme
@@ -45,7 +46,7 @@ def attend(query: Tensor, rows: Rows, blocks: Blocks | None, scoring: Scoring) -
         blocks.key_order is not None, blocks.rotation is not None,
     )  # fmt: skip
     if fault := attention_fault(device, query.dtype, rows.keys.dtype, dim, value_dim, coding):
-        return attention_torch.attend(query, rows, blocks, scoring), f"torch ({fault})"
+        return unfused.attend(query, rows, blocks, scoring), f"torch ({fault})"
     return _launch().attend(query, rows, blocks, scoring), _storing_faults.get(device, NAME)
 
 
@@ -106,7 +107,7 @@ def attention_fault(
             query, *stored = random_case(1, device, **options, **extras)
             found = _launch().attend(query.to(dtype), *stored)
             query, rows, blocks, scoring = random_case(1, "cpu", **options, **extras)
-            expected = attention_torch.attend(query.to(dtype), rows, blocks, scoring)
+            expected = unfused.attend(query.to(dtype), rows, blocks, scoring)
             torch.testing.assert_close(
                 found.float().cpu(), expected, rtol=TOLERANCE[dtype], atol=TOLERANCE[dtype]
             )

@@ -1,0 +1,74 @@
+"""Compare, for `gradio_client`. It waits in the page's queue, under the page's limits."""
+
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+import gradio as gr
+
+from kvlens import presets
+from kvlens.errors import InputError
+from kvlens.runner import JobState
+from kvlens.runs import CompareRun
+
+from ..shell.services import Services
+from ..shell.streaming import until_next_poll
+from .order import comparison
+
+UPDATE_SECONDS = 1.0  # an update is also where Gradio notices that the caller has left
+
+
+def lay_out(services: Services) -> None:
+    async def compare(
+        prompt: str = "",
+        preset: str = "",
+        caches: list[str] = ["quanto:2", "packed:2"],  # noqa: B006  (the API's page shows the default)
+        model: str = services.models[0].id,
+        max_new_tokens: int = 64,
+        raw: bool = False,
+        ignore_eos: bool = False,
+        temperature: float = 0.0,
+        seed: int = 0,
+    ) -> AsyncIterator[dict[str, Any]]:
+        """Writes from a prompt or a preset with the full-precision cache and with each given cache.
+
+        Updates hold the stage and the texts so far. The last is the run, as `kvlens compare --json` has it.
+        """
+        options = {"raw": raw, "ignore_eos": ignore_eos, "temperature": temperature, "seed": seed}
+        try:
+            if bool(prompt) == bool(preset):
+                raise InputError("Give either a prompt or a preset.")
+            text = presets.prompt(str(preset)).text if preset else prompt
+            specs = caches if isinstance(caches, list) else [caches]
+            job = services.submit(
+                comparison(services, model, text, specs, max_new_tokens=max_new_tokens, **options)
+            )
+        except InputError as error:
+            raise _refusal(str(error)) from None
+        try:
+            due, sent = 0.0, None
+            while not (state := job.state).finished:
+                if time.monotonic() >= due and state is not sent:
+                    due, sent = time.monotonic() + UPDATE_SECONDS, state
+                    yield _update(state)
+                await until_next_poll(job.state)
+        finally:
+            job.cancel()
+        if state.error or state.run is None:
+            raise _refusal(state.error or "The run was stopped.")
+        yield state.run.model_dump(mode="json") | {"replayed": state.replayed}
+
+    gr.api(compare, api_name="compare", concurrency_limit=None)
+
+
+def _update(state: JobState) -> dict[str, Any]:
+    lanes = state.run.lanes if isinstance(state.run, CompareRun) else []
+    return {
+        "status": "running" if lanes else "waiting",
+        "stage": state.progress.stage if state.progress else "Writing",
+        "lanes": [{"cache": lane.cache, "text": lane.text} for lane in lanes],
+    }
+
+
+def _refusal(message: str) -> gr.Error:
+    return gr.Error(message, print_exception=False)

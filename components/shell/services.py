@@ -1,0 +1,111 @@
+"""What all tabs and visitors share, and what a visitor may ask of it."""
+
+import math
+import threading
+from collections.abc import Generator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import gradio as gr
+from gradio.context import LocalContext
+
+from kvlens import presets
+from kvlens.caches import parse_spec
+from kvlens.caches.scales import is_scales_id
+from kvlens.caches.spec import parse_lane
+from kvlens.engines import EngineStore
+from kvlens.errors import InputError
+from kvlens.runner import Job, Runner, Task
+from kvlens.runs import Run, Watch
+from kvlens.runs.base import EngineName
+
+from . import limits, zerogpu
+from .links import Links
+from .streaming import Feeds
+
+
+@dataclass
+class Services:
+    local: bool  # only then may a visitor name this machine's files, or download whatever they like
+    device: str = "auto"
+    engine: EngineName = "auto"
+    feeds: Feeds = field(default_factory=Feeds)
+    store: EngineStore = field(default_factory=EngineStore)
+    models: list[presets.ModelPreset] = field(default_factory=presets.models)  # the menu
+    links: Links = field(default_factory=Links)
+    page: Any = None  # Compare's form, once it is laid out: other tabs follow its model and prompt
+
+    def __post_init__(self) -> None:
+        # Alone at their own machine, a user who runs again wants it measured again.
+        self.runner = Runner() if self.local else Runner(limits.PUBLIC_QUEUE, limits.REPLAY_SECONDS)
+        self.runner.pauses = not zerogpu.is_active()  # its worker would go on, and spend the quota
+        self._jobs: list[tuple[str | None, Job]] = []  # with the page that started each
+        self._lock = threading.Lock()
+        self._last_own_page: str | None = None
+
+    def submit(self, task: Task) -> Job:
+        request = LocalContext.request.get(None)
+        session = request.session_hash if request else None
+        experiment = zerogpu.on_gpu(task) if zerogpu.is_active() else partial(self._run, task, session)
+        with self._lock:
+            self._jobs = [(page, job) for page, job in self._jobs if not job.state.finished]
+            own = sum(page == session for page, _ in self._jobs) if session else 0
+            self.check_limit("runs at once from one page", own + 1, limits.PUBLIC_JOBS_A_PAGE)
+            job = self.runner.submit(experiment, task.identity, task.long, task.experiment)
+            self._jobs.append((session, job))
+        return job
+
+    def _run(self, task: Task, session: str | None, watch: Watch) -> Generator[Run, None, None]:
+        # A reused prefill would tell a visitor that someone else had just typed the same prompt.
+        if not self.local and not task.shared and session != self._last_own_page:
+            self.store.forget_prefills()
+            self._last_own_page = session
+        return task.experiment(task.settings, self.store, watch)
+
+    def leave(self, request: gr.Request) -> None:
+        """A page has closed, perhaps before it came for its feed."""
+        for page, job in self._jobs:
+            if page == request.session_hash:
+                job.cancel()
+
+    def check_limit(self, what: str, amount: float, most: float) -> None:
+        """Refuses, in public mode only, more than `most` of `what`: "new tokens", say."""
+        if not self.local and amount > most:
+            raise InputError(
+                f"This server allows at most {most:,} {what}, and that would be {amount:,}. "
+                "Ask for less, or run KV Lens locally."
+            )
+
+    def allowed_model(self, typed: str | None) -> str:
+        model = str(typed or "").strip()
+        if not model:
+            raise InputError("No model is chosen. Choose one from the menu.")
+        if not self.local and model not in {preset.id for preset in self.models}:
+            raise InputError("This server runs only the models in its menu. Run KV Lens locally for others.")
+        return model
+
+    def allowed_lane(self, typed: str) -> str:
+        """A cache spec, or one that needs a runtime of its own."""
+        if not (runtime := (lane := parse_lane(str(typed))).backend.runtime):
+            return self.allowed_spec(typed)
+        if not self.local:
+            raise InputError(f"A lane in {runtime} is a second copy of the model, so it runs only locally.")
+        return str(lane)
+
+    def allowed_spec(self, typed: str) -> str:
+        """The canonical form of a spec that a visitor wrote."""
+        self.check_limit("characters in a cache spec", len(str(typed)), limits.PUBLIC_SPEC_CHARACTERS)
+        spec = parse_spec(str(typed))
+        if not self.local and not all(map(is_scales_id, spec.files)):
+            raise InputError(
+                "This server does not read files that a cache spec names. "
+                "Use Calibrate FP8 scales, or run KV Lens locally."
+            )
+        self.check_limit("tokens in a bucket", getattr(spec.backend, "bucket", 0), limits.PUBLIC_BUCKET)
+        if not self.local and (spec.backend.requantizes_every or math.inf) < limits.PUBLIC_RESIDUAL:
+            raise InputError(
+                f"This server needs a residual of at least {limits.PUBLIC_RESIDUAL}: with less, the whole "
+                "cache is quantized again too often. Use more, or run KV Lens locally."
+            )
+        return str(spec)

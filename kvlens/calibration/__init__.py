@@ -1,0 +1,1 @@
+"""Scales for FP8 caches."""

@@ -1,0 +1,1 @@
+"""What is installed, what works, and the fix for what does not."""

@@ -1,0 +1,272 @@
+"""The checks of `kvlens doctor`.
+
+torch and everything built on it are imported inside the checks, so that their failure is a finding.
+"""
+
+import importlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal
+
+import kvlens
+from kvlens.errors import first_line
+from kvlens.folders import cache_folder
+from kvlens.libraries import set_aside_broken_hqq
+from kvlens.runs import Progress, Watch, ignore
+from kvlens.units import format_bytes
+
+Status = Literal["pass", "warn", "fail", "skip"]
+# Distribution -> a module that needs all of it. One that others import comes before them.
+LIBRARIES = {
+    "torch": "torch",
+    "hqq": "hqq.core.quantize",
+    "accelerate": "accelerate",
+    "transformers": "transformers.modeling_utils",
+    "optimum-quanto": "optimum.quanto",
+    "numba": "numba",
+    "gradio": "gradio",
+    "plotly": "plotly",
+}
+_WITHOUT_TORCH = ("torch", "numba", "gradio", "plotly")
+_ROUND_TRIP_TOKENS = 128  # enough for `packed` to quantize some
+_MAX_ERROR = 0.25  # 4 bits leave about 0.1 of a Gaussian's spread; scrambled codes leave more than 1
+
+_TRITON_FIX = (
+    "Triton comes with torch's CUDA build for Linux, and needs a C compiler and Python's headers "
+    "(apt-get install gcc python3-dev). Install what is missing, and delete ~/.triton/cache."
+)
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    section: str
+    name: str
+    status: Status
+    detail: str
+    fix: str | None = None
+
+
+def versions() -> dict[str, str]:
+    return {"kvlens": kvlens.__version__, "python": platform.python_version()} | {
+        name: _version(name) or "not installed" for name in LIBRARIES
+    }
+
+
+def examine(watch: Watch = ignore) -> Iterator[Diagnosis]:
+    yield Diagnosis("versions", "kvlens", "pass", kvlens.__version__)
+    yield Diagnosis("versions", "python", "pass", f"{platform.python_version()} on {platform.platform()}")
+    working = set()
+    for name in LIBRARIES:
+        if "torch" not in working and name not in _WITHOUT_TORCH:
+            yield Diagnosis(
+                "versions", name, "skip", f"{_version(name) or 'not installed'}; not tried without torch"
+            )
+            continue
+        watch(Progress(f"Importing {name}"))
+        check, imported = _library(name)
+        working |= {name} if imported else set()
+        yield check
+    yield _folder()
+    if "torch" not in working:
+        for section in ("devices", "backends", "kernels"):
+            yield Diagnosis(section, "all", "skip", "torch must work first")
+        return
+    devices = []
+    for device, check in _devices():
+        devices += [device] if check.status == "pass" else []
+        yield check
+    for device in {device.type: device for device in reversed(devices)}.values():  # the first of each type
+        if "transformers" in working:
+            yield from _backends(device, watch)
+        else:
+            yield Diagnosis("backends", f"all on {device}", "skip", "transformers must work first")
+        watch(Progress(f"Checking the attention kernel on {device} (compiled once, then kept on disk)"))
+        yield _kernel(device)
+
+
+def _library(name: str) -> tuple[Diagnosis, bool]:
+    """The finding, and whether the library can be imported."""
+    version, wanted = _version(name), _requirement(name)
+    try:
+        importlib.import_module(LIBRARIES[name])
+    except Exception as error:  # a damaged or mismatched library can fail in any way
+        if name == "hqq":
+            set_aside_broken_hqq()
+        if version is None:
+            return Diagnosis("versions", name, "fail", "not installed", _pip(wanted)), False
+        detail = f"{version} cannot be imported: {first_line(error)}"
+        if name == "hqq":
+            detail += ". Outside KV Lens, transformers fails with it until this is fixed"
+        return Diagnosis("versions", name, "fail", detail, _repair(name, error)), False
+    if version and not _admits(wanted, version):
+        return Diagnosis(
+            "versions", name, "warn", f"{version}; KV Lens is made for {wanted}", _pip(wanted)
+        ), True
+    return Diagnosis("versions", name, "pass", version or "a checkout with no version"), True
+
+
+def _repair(name: str, error: BaseException) -> str:
+    """A missing dependency is installed. Otherwise the library goes back in, with whichever one raised."""
+    absent = error.name if isinstance(error, ModuleNotFoundError) else None
+    if absent and "." not in absent and absent != LIBRARIES[name].partition(".")[0]:
+        return _pip(_requirement(name))
+    owners = metadata.packages_distributions()
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    raisers = [owner for module in modules for owner in owners.get(module.partition(".")[0], [])[:1]]
+    names = dict.fromkeys([name, *(raiser for raiser in raisers[-1:] if raiser != "kvlens")])
+    wanted = [_requirement(each) for each in names]
+    # In two steps, since --force-reinstall alone would download torch again.
+    return f"{_pip('--force-reinstall', '--no-deps', *wanted)} && {_pip(*wanted)}"
+
+
+def _folder() -> Diagnosis:
+    folder = cache_folder()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        detail = f"cannot write to {folder}: {error.strerror}"
+        return Diagnosis(
+            "files", "cache folder", "fail", detail, "Set KVLENS_CACHE to a folder that you can write to."
+        )
+    return Diagnosis("files", "cache folder", "pass", str(folder))
+
+
+def _devices() -> Iterator[tuple[Any, Diagnosis]]:
+    import psutil
+    import torch
+
+    names = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    for device in map(torch.device, names + ["mps"] * torch.backends.mps.is_available()):
+        try:
+            torch.ones(8, device=device).sum().item()
+            if device.type == "cuda":
+                free, total = torch.cuda.mem_get_info(device)
+                what = torch.cuda.get_device_name(device)
+            else:
+                free, total = psutil.virtual_memory().available, psutil.virtual_memory().total
+                what = f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
+                what += f", threads: {torch.get_num_threads()}"
+        except Exception as error:  # such as a build of torch for another driver
+            fix = "Install the build of torch for this device and driver: https://pytorch.org/get-started/locally/"
+            yield device, Diagnosis("devices", str(device), "fail", first_line(error), fix)
+        else:
+            detail = f"{what}, {format_bytes(free)} free of {format_bytes(total)}"
+            yield device, Diagnosis("devices", str(device), "pass", detail)
+
+
+def _backends(device: Any, watch: Watch) -> Iterator[Diagnosis]:
+    try:
+        from kvlens.caches import BACKENDS
+    except Exception as error:  # transformers imports, but lacks something that we build on
+        yield Diagnosis(
+            "backends", f"all on {device}", "fail", first_line(error), _repair("transformers", error)
+        )
+        return
+    for name, backend in BACKENDS.items():
+        watch(Progress(f"Trying {name} on {device}"))
+        try:
+            spec, difference = _round_trip(name, device)
+            if not difference < _MAX_ERROR:
+                raise ValueError(f"a tensor came back with a relative error of {difference:.2g}")
+        except Exception as error:
+            fix = backend.install.replace("pip install", _pip(), 1) or _repair("torch", ValueError())
+            yield Diagnosis("backends", f"{name} on {device}", "fail", first_line(error), fix)
+        else:
+            detail = f"{spec} returned a tensor with a relative error of {difference:.2g}"
+            yield Diagnosis("backends", f"{name} on {device}", "pass", detail)
+
+
+def _round_trip(name: str, device: Any) -> tuple[str, float]:
+    """Unlike `unavailable_reason`, this runs on the device and in its dtype, and gives the figure."""
+    import torch
+
+    from kvlens.caches import parse_spec
+    from kvlens.engines.devices import compute_dtype
+    from kvlens.geometry import LayerShape
+
+    spec = parse_spec(name)
+    # states: [keys or values, batch, kv_heads, tokens, head_dim]
+    states = torch.randn(2, 1, 2, _ROUND_TRIP_TOKENS + 1, 64, generator=torch.Generator().manual_seed(0))
+    states = states.to(device, compute_dtype(device))
+    layer = spec.backend.make_layer(LayerShape(0, 2, 64, 64))
+    layer.fill(*states[..., :-1, :].contiguous())
+    returned = torch.stack(layer.update(*states[..., -1:, :].contiguous()))
+    return str(spec), float((returned.float() - states.float()).norm() / states.float().norm())
+
+
+def _kernel(device: Any) -> Diagnosis:
+    from kvlens.kernels.attention import fused_kernel
+
+    name, kernel = f"attention on {device}", fused_kernel(device)
+    if kernel.name == "triton" and (path := _packed_path(device)) != kernel.name:
+        return Diagnosis("kernels", name, "fail", f"{path}; results stay right, but come slower", _TRITON_FIX)
+    if kernel.module is not None:
+        return Diagnosis("kernels", name, "pass", f"{kernel.name}, which matched the torch path")
+    if os.environ.get("KVLENS_KERNELS") == "torch":
+        detail = "the slower torch path, as KVLENS_KERNELS=torch asks"
+        return Diagnosis("kernels", name, "warn", detail, "Unset KVLENS_KERNELS for the fused kernel.")
+    if kernel.name == "torch":
+        return Diagnosis("kernels", name, "pass", "torch; there is no fused kernel for this device")
+    if device.type == "cuda":
+        fix = _TRITON_FIX
+    else:
+        fix = f"Delete {cache_folder() / 'kernels'}, then run: {_pip('--upgrade', _requirement('numba'))}"
+    return Diagnosis("kernels", name, "fail", f"{kernel.name}; results stay right, but come slower", fix)
+
+
+def _packed_path(device: Any) -> str:
+    """Triton compiles each variant apart, so try the one that most people will run."""
+    from kvlens.engines.devices import compute_dtype
+    from kvlens.kernels.attention import attend
+    from kvlens.kernels.examples import random_case
+
+    query, *stored = random_case(0, device, bits=(4, 4), dim=64, group=64)
+    return attend(query.to(compute_dtype(device)), *stored)[1]  # type: ignore[arg-type]
+
+
+def _version(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _requirement(name: str) -> str:
+    """As KV Lens declares it: in a checkout's requirements.txt, or else in the install's metadata."""
+    listed = Path(kvlens.__file__).parents[1] / "requirements.txt"
+    if listed.is_file() and listed.with_name("app.py").is_file():
+        lines = listed.read_text(encoding="utf-8").splitlines()
+    else:
+        lines = (metadata.requires("kvlens") or []) if _version("kvlens") else []
+    bare = (line.partition("#")[0].partition(";")[0].replace(" ", "") for line in lines)
+    return next((line for line in bare if line.startswith(tuple(name + sign for sign in "<>=~!"))), name)
+
+
+def _admits(requirement: str, version: str) -> bool:
+    from packaging.requirements import Requirement
+
+    return Requirement(requirement).specifier.contains(version, prereleases=True)
+
+
+def _pip(*arguments: str) -> str:
+    """For the Python that is running, which need not be the one on PATH."""
+    words = [sys.executable, "-m", "pip", "install", *arguments]
+    if find_spec("pip") is None and shutil.which("uv"):  # uv's environments come without pip
+        words = ["uv", "pip", "install", "--python", sys.executable, *arguments]
+    if os.name == "nt":  # its shells read < and > too, which list2cmdline would leave bare
+        return " ".join(
+            f'"{word}"' if {"<", ">"} & set(word) else subprocess.list2cmdline([word]) for word in words
+        )
+    return shlex.join(words)

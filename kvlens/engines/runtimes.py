@@ -1,0 +1,16 @@
+"""The engines of the backends that need a runtime of their own."""
+
+from collections.abc import Callable
+
+from kvlens.caches import CacheSpec
+from kvlens.caches.onnx import Onnx
+from kvlens.engines.onnx.export import open_export
+from kvlens.engines.protocol import Engine
+from kvlens.runs import Watch
+
+_OPENERS: dict[str, Callable[[str, Engine, CacheSpec, Watch], Engine]] = {Onnx.runtime: open_export}
+
+
+def engine_for(model: str, loaded: Engine, spec: CacheSpec, watch: Watch) -> Engine:
+    """The engine that steps `spec`. It can be filled from the prefill of the one that is `loaded`."""
+    return _OPENERS[spec.backend.runtime](model, loaded, spec, watch) if spec.backend.runtime else loaded

@@ -1,0 +1,176 @@
+"""One lane on one workload: from texts to texts, once for its memory and then against the clock.
+
+A pass is cut into pieces, each a chunk of the prompts or one step. Only the pieces are measured, so
+that between two of them the bench can report, or give way to other work.
+"""
+
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import islice, pairwise
+from typing import Any
+
+import torch
+from transformers.cache_utils import Cache
+
+from kvlens import presets
+from kvlens.caches import make_cache
+from kvlens.engines import TransformersEngine
+from kvlens.engines.devices import synchronize
+from kvlens.engines.memory import Meter
+from kvlens.errors import InputError
+from kvlens.experiments.bench.lanes import BenchLane
+from kvlens.experiments.bench.malloc import handing_blocks_back, is_tidy
+from kvlens.libraries import collector_paused
+from kvlens.runs.bench import BenchWorkload, Repeat
+from kvlens.units import GIB, MIB, ceil_div
+
+DISTINCT_PROMPTS = 16
+TICK_SECONDS = 0.2
+STEPS_A_STRETCH = 8  # the profiler keeps an event for each allocation, so its stretches are short
+
+
+class Passes:
+    """`tick` is called a few times a second, off the clock, with the share of the pass that is done."""
+
+    def __init__(
+        self,
+        engine: TransformersEngine,
+        lane: BenchLane,
+        workload: BenchWorkload,
+        chunk: int,
+        tick: Callable[[float], None],
+    ) -> None:
+        self.engine, self.lane, self.workload, self.chunk = engine, lane, workload, chunk
+        self.texts = prompt_texts(engine.tokenizer, workload)
+        self.cache: Cache | None = None
+        self.meter = Meter(engine.device)
+        self.seconds = 0.0  # of all pieces so far
+        self.token_ids: list[list[int]] = []  # what the last pass wrote
+        self._chunks = ceil_div(workload.input, chunk)
+        self._tick, self._tick_due, self._done = tick, 0.0, 0.0
+        self._blocks = [
+            block
+            for part in engine.model.modules()
+            if isinstance(part, torch.nn.ModuleList)
+            for block in part
+        ]
+
+    def measure_memory(self) -> Generator[None, None, dict[str, Any]]:
+        """Returns what the cache held in the end. The allocator's figures are then in `meter`."""
+        self._new_cache()
+        pieces = self._pieces()
+        steps = ceil_div(self.workload.output, STEPS_A_STRETCH)  # the last piece only makes text
+        yield from self._profile(pieces, [1] * self._chunks + [STEPS_A_STRETCH] * steps)
+        usage = self.engine.usage(self.cache).figures(self.engine.geometry, self.workload.batch)
+        if self.lane.reuse:  # from the second pass on, the prefill finds all of the storage in place
+            held, pieces = self.meter.held, self._pieces()
+            yield from self._profile(pieces, [1] * self._chunks)
+            self.meter.held = held
+        return usage
+
+    def _profile(self, pieces: Iterator[None], stretches: list[int]) -> Iterator[None]:
+        for count in stretches:
+            with self._on_the_clock(), handing_blocks_back():
+                self.meter.measure(lambda count=count: list(islice(pieces, count)))  # type: ignore[misc]
+            yield
+
+    def warm_the_heap(self) -> None:
+        """If the memory pass handed its blocks back, the first repeat alone would pay for getting them."""
+        if is_tidy() and self.engine.device.type == "cpu":
+            if not self.lane.reuse:
+                self.cache = None
+            need = (self.meter.peak or 0) - self.lane.reuse * self.meter.held
+            with self._on_the_clock():
+                blocks = [bytearray(4 * MIB) for _ in range(min(need, GIB) // (4 * MIB))]
+                del blocks
+
+    def time_a_pass(self) -> Generator[None, None, Repeat]:
+        if not (self.lane.reuse and self.cache is not None):
+            self._new_cache()
+        pieces, readings = self._pieces(), [self.seconds]
+        for _ in range(self._chunks + self.workload.output):
+            with self._on_the_clock():
+                next(pieces)
+            readings.append(self.seconds)
+            yield
+        start, first_token, last_token, end = (readings[at] for at in (0, self._chunks, -2, -1))
+        return Repeat(
+            first_token_s=first_token - start, decode_s=last_token - first_token, total_s=end - start
+        )
+
+    def _new_cache(self) -> None:
+        """It is empty, and so its storage is allocated during the pass."""
+        self.cache = None
+        reserve = self.workload.context - 1 if self.lane.reuse else 0  # the last token is never fed
+        self.cache = make_cache(self.lane.spec, self.engine.model, reserve_tokens=reserve)
+
+    def _pieces(self) -> Iterator[None]:
+        engine, workload, cache = self.engine, self.workload, self.cache
+        assert cache is not None
+        if cache.get_seq_length():
+            cache.reset()
+        encoded = engine.tokenizer(self.texts, verbose=False)["input_ids"]
+        prompts = torch.tensor([ids[: workload.input] for ids in encoded], device=engine.device)
+        del encoded
+        for start, end in pairwise([0, *chunk_ends(workload.input, self.chunk)]):
+            self._done = start / workload.context
+            tokens = engine.feed(prompts[:, start:end], cache).argmax(-1)  # [batch]
+            yield
+        written = [tokens.tolist()]
+        while len(written) < workload.output:  # an end-of-text token is a token like any other
+            self._done = (workload.input + len(written)) / workload.context
+            tokens = engine.step(tokens, cache).argmax(-1)
+            written.append(tokens.tolist())
+            self._tick_if_due()
+            yield
+        self.token_ids = [list(row) for row in zip(*written, strict=True)]
+        engine.tokenizer.batch_decode(self.token_ids, skip_special_tokens=True)
+        del prompts, tokens
+        yield
+
+    @contextmanager
+    def _on_the_clock(self) -> Iterator[None]:
+        with collector_paused(), ExitStack() as hooks:
+            for block in self._blocks:  # so that Stop need not wait for a whole chunk
+                hooks.enter_context(block.register_forward_pre_hook(self._tick_if_due))
+            started = self._now()
+            yield
+            elapsed = self._now() - started
+            self.seconds += elapsed
+
+    def _tick_if_due(self, *_: object) -> None:
+        if time.perf_counter() >= self._tick_due:
+            self.meter.split()
+            paused = self._now()
+            self._tick(self._done)
+            resumed = time.perf_counter()
+            self.seconds -= resumed - paused
+            self._tick_due = resumed + TICK_SECONDS
+
+    def _now(self) -> float:
+        synchronize(self.engine.device)
+        return time.perf_counter()
+
+
+def chunk_ends(tokens: int, chunk: int) -> range:
+    """The short chunk goes first. As the last, it would stay unquantized in a stock cache."""
+    return range(tokens % chunk or chunk, tokens + 1, chunk)
+
+
+def prompt_texts(tokenizer: Any, workload: BenchWorkload) -> list[str]:
+    """Real text, each a little over `input` tokens. They differ, as a mixture of experts would notice."""
+    passage = "\n\n".join(preset.text for preset in presets.prompts())
+    ids = tokenizer(passage, add_special_tokens=False, verbose=False)["input_ids"]
+    texts = []
+    for row in range(min(workload.batch, DISTINCT_PROMPTS)):
+        start = row * len(ids) // DISTINCT_PROMPTS
+        # Text that is cut and decoded may not give as many tokens again.
+        for count in (workload.input + 4, workload.input * 9 // 8 + 8, 4 * workload.input + 32):
+            text = tokenizer.decode((ids * (2 + count // max(1, len(ids))))[start : start + count])
+            if len(tokenizer(text, verbose=False)["input_ids"]) >= workload.input:
+                break
+        else:
+            raise InputError("The prompts gave too few tokens. Check that the model has its tokenizer files.")
+        texts.append(text)
+    return [texts[row % len(texts)] for row in range(workload.batch)]

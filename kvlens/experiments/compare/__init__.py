@@ -1,0 +1,18 @@
+"""Compare: the reference and some lanes write from one prompt."""
+
+from collections.abc import Generator
+from typing import TYPE_CHECKING
+
+from kvlens.runs import Watch, ignore
+from kvlens.runs.compare import CompareRun, CompareSettings
+
+if TYPE_CHECKING:
+    from kvlens.engines import EngineStore
+
+
+def compare(
+    settings: CompareSettings, store: "EngineStore", watch: Watch = ignore
+) -> Generator[CompareRun, None, None]:
+    from kvlens.experiments.compare import experiment
+
+    return experiment.compare(settings, store, watch)

@@ -1,0 +1,110 @@
+"""`kvlens compare`"""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+from rich.panel import Panel
+
+from kvlens import presets, terminal
+from kvlens.errors import InputError
+from kvlens.experiments.compare import compare
+from kvlens.experiments.compare.report import CAVEAT
+from kvlens.experiments.compare.tables import stats_table
+from kvlens.experiments.compare.verdicts import verdict
+from kvlens.inputs.textfiles import read_text
+from kvlens.runs import CompareRun, CompareSettings, Progress, Watch
+
+if TYPE_CHECKING:
+    from kvlens.engines import EngineStore
+
+DEFAULT_CACHES = ["quanto:2", "packed:2"]
+
+
+def command(
+    model: terminal.Model = terminal.DEFAULT_MODEL,
+    prompt: Annotated[str | None, typer.Option(help="The prompt itself.")] = None,
+    prompt_file: Annotated[Path | None, typer.Option(help="A text file that holds the prompt.")] = None,
+    preset: Annotated[
+        str | None, typer.Option(help=", ".join(item.name for item in presets.prompts()))
+    ] = None,
+    raw: terminal.Raw = False,
+    cache: terminal.Caches = None,
+    quant_config: Annotated[
+        Path | None, typer.Option(help="A Gaudi QUANTIZE file; adds an fp8 lane.")
+    ] = None,
+    max_new_tokens: Annotated[int, typer.Option(help="The most that each lane writes.")] = 64,
+    ignore_eos: Annotated[
+        bool, typer.Option("--ignore-eos", help="Write on past the end-of-text token.")
+    ] = False,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
+    seed: Annotated[int, typer.Option(help="Of the random numbers that all lanes share.")] = 0,
+    device: terminal.Device = "auto",
+    engine: terminal.EngineChoice = "auto",
+    save: terminal.Save = None,
+    as_json: terminal.AsJson = False,
+) -> None:
+    """Write from one prompt with the full-precision cache and with each given cache, and measure them."""
+    if sum(source is not None for source in (prompt, prompt_file, preset)) != 1:
+        raise InputError("Give exactly one of --prompt, --prompt-file and --preset.")
+    chosen = None if preset is None else presets.prompt(preset)
+    settings = terminal.checked_settings(
+        CompareSettings,
+        model=model,
+        prompt=chosen.text if chosen else read_text(prompt_file) if prompt_file else prompt,
+        caches=cache or ([] if quant_config else DEFAULT_CACHES),
+        raw=raw,
+        max_new_tokens=max_new_tokens,
+        ignore_eos=ignore_eos,
+        temperature=temperature,
+        seed=seed,
+        preset=chosen and chosen.name,
+        expected_answer=chosen and chosen.answer,
+        device=device,
+        engine=engine,
+    )
+    terminal.run_experiment(partial(_run, quant_config), settings, save, as_json, _print)
+
+
+def _gaudi_spec(path: Path, model: str) -> str:
+    from kvlens.calibration.gaudi import load_quant_config
+    from kvlens.engines.hub import load_config
+    from kvlens.geometry import Geometry
+
+    config, geometry = load_quant_config(path), Geometry.from_config(load_config(model))
+    spec = config.to_spec(geometry)
+    for note in config.notes(geometry):
+        terminal.say(note)
+    return str(spec)
+
+
+def _run(
+    quant_config: Path | None, settings: CompareSettings, store: "EngineStore", watch: Watch
+) -> Iterator[CompareRun]:
+
+    if quant_config is not None:
+        caches = [*settings.caches, _gaudi_spec(quant_config, settings.model)]
+        settings = settings.model_copy(update={"caches": caches})
+    for run in compare(settings, store, watch):
+        yield run
+        watch(Progress("Writing", max(len(lane.token_ids) for lane in run.lanes) / settings.max_new_tokens))
+
+
+def _print(run: CompareRun) -> None:
+    console, environment = Console(), run.environment
+    console.print(
+        terminal.plain(
+            f"{run.settings.model}, {run.prompt_tokens:,} prompt tokens, {environment.engine} engine on "
+            f"{environment.hardware} ({environment.threads} threads). {environment.engine_note}"
+        )
+    )
+    for lane in run.lanes:
+        body = terminal.plain(lane.text + "\n\n")
+        body.append(terminal.plain("\n".join([verdict(run, lane), *lane.notes])))
+        body.stylize("bold", len(terminal.plain(lane.text)))
+        console.print(Panel(body, title=terminal.plain(lane.cache), title_align="left"))
+    terminal.print_table(*stats_table(run))
+    console.print(CAVEAT)

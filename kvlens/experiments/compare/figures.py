@@ -1,0 +1,110 @@
+"""A comparison's Plotly figures.
+
+They are plain dicts, which `plotly.graph_objects.Figure` accepts: building its objects takes tens of
+milliseconds, and during a run that time would come out of the decoding that is being measured.
+"""
+
+from typing import Any
+
+from kvlens.report.document import Figure
+from kvlens.report.labels import BASELINE_COLOUR, lane_colour, plot_text, short_spec
+from kvlens.runs import CompareRun, Lane
+from kvlens.units import GIB, KIB, MIB
+
+SPEED_WINDOW = 8  # steps; a single step's time is mostly noise
+KL_FLOOR = 1e-6  # a logarithmic axis has no zero
+HEADINGS = (  # the title and the key of each of `all_figures`
+    ("Memory above the weights", "━ cache held   ▲ peak allocated   ╌ a 16-bit cache"),
+    ("Throughput", f"each lane's own steps, over its last {SPEED_WINDOW}"),
+    ("Divergence from the reference", "given the same text   ● picks another token"),
+)
+
+
+def all_figures(run: CompareRun) -> list[Figure]:
+    return [memory_figure(run), throughput_figure(run), divergence_figure(run)]
+
+
+def memory_figure(run: CompareRun) -> Figure:
+    """Cache held and peak allocated, above the weights, beside what a 16-bit cache would hold."""
+    largest = max((sample.cache_bytes for lane in run.lanes for sample in lane.memory), default=0)
+    unit, size = ("GiB", GIB) if largest >= GIB else ("MiB", MIB) if largest >= MIB else ("KiB", KIB)
+    traces = []
+    for position, lane in enumerate(run.lanes):
+        held = [(sample.tokens, sample.cache_bytes / size) for sample in lane.memory]
+        peaks = [(sample.tokens, sample.peak_bytes / size) for sample in lane.memory if sample.peak_bytes]
+        colour = lane_colour(position)
+        traces.append(_line(_name(lane), held, colour))
+        peak = _line(f"{_name(lane)} peak", peaks, colour, width=1.2, dash="dot")
+        traces.append(peak | {"mode": "lines+markers", "marker": {"symbol": "triangle-up", "size": 7}})
+    longest = max((lane.memory for lane in run.lanes), key=len)
+    baseline = [(sample.tokens, sample.bytes_16_bit / size) for sample in longest]
+    traces.append(_line("16-bit", baseline, BASELINE_COLOUR, width=1.5, dash="dash"))
+    layout = _layout(
+        _token_axis(run, "tokens in the cache", start=run.prompt_tokens),
+        {"title": {"text": unit}, "rangemode": "tozero", "hoverformat": ".2f"},
+    )
+    layout["annotations"] = [
+        {"text": "16-bit", "x": x, "y": y, "showarrow": False, "xanchor": "right", "yanchor": "bottom"}
+        for x, y in baseline[-1:]
+    ]
+    return {"data": traces, "layout": layout}
+
+
+def throughput_figure(run: CompareRun) -> Figure:
+    traces = [
+        _line(_name(lane), _speeds(lane.step_seconds), lane_colour(position))
+        for position, lane in enumerate(run.lanes)
+    ]
+    speed = {"title": {"text": "tokens/s"}, "rangemode": "tozero", "hoverformat": ".1f"}
+    return {"data": traces, "layout": _layout(_token_axis(run, "new token"), speed)}
+
+
+def divergence_figure(run: CompareRun) -> Figure:
+    """KL at each of the reference's tokens, with a dot where the lane would have chosen another."""
+    traces = []
+    for position, lane in enumerate(run.lanes[1:], start=1):
+        points = [(step.index + 1, max(step.kl, KL_FLOOR)) for step in lane.divergence]
+        misses = [point for point, step in zip(points, lane.divergence, strict=True) if not step.agrees]
+        colour = lane_colour(position)
+        traces.append(_line(_name(lane), points, colour, width=1.5))
+        dots = {"mode": "markers", "marker": {"color": colour, "size": 6}, "hoverinfo": "skip"}
+        traces.append(_line(f"{_name(lane)} picks another token", misses, colour) | dots)
+    kl = {"title": {"text": "KL, nats"}, "type": "log", "tickformat": "~g", "hoverformat": ".3g"}
+    return {"data": traces, "layout": _layout(_token_axis(run, "new token"), kl | {"dtick": 1})}
+
+
+def _speeds(step_seconds: list[float]) -> list[tuple[int, float]]:
+    speeds = []
+    for step in range(len(step_seconds)):
+        recent = step_seconds[max(0, step + 1 - SPEED_WINDOW) : step + 1]
+        if (seconds := sum(recent)) > 0:
+            speeds.append((step + 2, len(recent) / seconds))  # token 1 came from the prefill
+    return speeds
+
+
+def _name(lane: Lane) -> str:
+    return plot_text(short_spec(lane.cache))
+
+
+def _line(
+    name: str, points: list[tuple[int, float]], colour: str, width: float = 2.5, dash: str = "solid"
+) -> dict[str, Any]:
+    return {
+        "type": "scatter",
+        "mode": "lines" if len(points) > 1 else "markers",
+        "name": name,
+        "x": [x for x, _ in points],
+        "y": [float(f"{y:.5g}") for _, y in points],
+        "line": {"color": colour, "width": width, "dash": dash},
+    }
+
+
+def _token_axis(run: CompareRun, title: str, start: int = 1) -> dict[str, Any]:
+    """While a run goes on, the axis has room for all of it, so that the lines grow and nothing jumps."""
+    written = max(len(lane.token_ids) for lane in run.lanes)
+    tokens = run.settings.max_new_tokens if run.status == "running" else written
+    return {"title": {"text": title}, "range": [start - 0.5, start + max(tokens, 2)], "showgrid": False}
+
+
+def _layout(xaxis: dict[str, Any], yaxis: dict[str, Any]) -> dict[str, Any]:
+    return {"xaxis": xaxis, "yaxis": yaxis, "hovermode": "x unified", "hoverlabel": {"namelength": 40}}

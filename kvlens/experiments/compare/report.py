@@ -1,0 +1,28 @@
+"""A comparison's report."""
+
+from kvlens.experiments.compare import figures
+from kvlens.experiments.compare.tables import records, stats_table
+from kvlens.experiments.compare.verdicts import verdict
+from kvlens.report.document import Block, Chart, Report, Table, Text, Verbatim
+from kvlens.report.labels import short_spec
+from kvlens.runs import CompareRun
+
+CAVEAT = "A different text is not always a worse one: KL and agreement are measured on the reference's text."
+
+
+def report(run: CompareRun) -> Report:
+    blocks: list[Block] = []
+    for lane in run.lanes:
+        blocks += [Verbatim(lane.text, short_spec(lane.cache)), Text(verdict(run, lane))]
+        blocks += [Text(note, aside=True) for note in lane.notes]
+    for figure, (title, key) in zip(figures.all_figures(run), figures.HEADINGS, strict=True):
+        for trace in figure["data"]:
+            trace["showlegend"] = "marker" not in trace
+        figure["layout"]["showlegend"] = True
+        blocks.append(Chart(figure, title, key))
+    blocks += [
+        Table(*stats_table(run)),
+        Text(CAVEAT, aside=True),
+        Verbatim(run.settings.prompt, f"The prompt ({run.prompt_tokens:,} tokens)"),
+    ]
+    return Report(f"Comparison on {run.settings.model}", blocks, records(run))

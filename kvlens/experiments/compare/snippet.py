@@ -1,0 +1,61 @@
+"""Python that uses a lane's cache with plain transformers."""
+
+from kvlens.experiments.compare.onnx_snippet import onnx_snippet
+from kvlens.runs import CompareRun, Lane
+
+# Whatever comes from the run goes in through repr, so a prompt or an opened file cannot add code.
+_SNIPPET = """\
+import kvlens
+from transformers import AutoModelForCausalLM, AutoTokenizer{imports}
+
+name = {model!r}
+tokenizer = AutoTokenizer.from_pretrained(name)
+model = AutoModelForCausalLM.from_pretrained(name, dtype={dtype!r}).to({device!r})
+
+prompt = {prompt!r}
+{tokenize}
+
+cache = kvlens.make_cache({spec!r}, model)
+{seed}output = model.generate(
+    **inputs.to(model.device),
+    past_key_values=cache,  # transformers 5.27 renames this to cache=
+    max_new_tokens={max_new_tokens},
+    repetition_penalty=1.0,
+    {sampling},
+)
+print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
+print(kvlens.cache_bytes(cache), "bytes in the cache")
+"""
+_RAW = 'inputs = tokenizer(prompt, return_tensors="pt")'
+_CHAT = f"""\
+if tokenizer.chat_template:
+    chat = [{{"role": "user", "content": prompt}}]
+    inputs = tokenizer.apply_chat_template(
+        chat, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+    )
+else:
+    {_RAW}"""
+
+
+def python_snippet(run: CompareRun, lane: Lane) -> str:
+    settings = run.settings
+    if lane.runtime:
+        return onnx_snippet(settings, lane, _RAW if settings.raw else _CHAT)
+    sampled = settings.temperature > 0
+    return _SNIPPET.format(
+        imports=", set_seed" if sampled else "",
+        model=settings.model,
+        dtype=run.environment.dtype,
+        device=run.environment.device,
+        prompt=settings.prompt,
+        tokenize=_RAW if settings.raw else _CHAT,
+        spec=lane.cache,
+        seed=f"set_seed({settings.seed % 2**32})  # transformers draws other numbers than KV Lens\n"
+        * sampled,
+        max_new_tokens=settings.max_new_tokens,
+        sampling=(
+            f"do_sample=True, temperature={settings.temperature}, top_k=0, top_p=1.0"
+            if sampled
+            else "do_sample=False"
+        ),
+    )

@@ -1,0 +1,117 @@
+"""A comparison as a table to read, and as CSV to compute with."""
+
+from collections import Counter
+from collections.abc import Callable
+from statistics import fmean, quantiles
+
+from kvlens.report.document import Datum
+from kvlens.report.export import csv_text
+from kvlens.report.labels import MISSING, nats, percent, short_spec
+from kvlens.runs import CompareRun, Lane
+from kvlens.units import format_bytes
+
+
+def stats_table(run: CompareRun) -> tuple[list[str], list[list[str]]]:
+    """One row a figure and one column a lane. A row that no lane has a figure for is left out."""
+    figures: dict[str, Callable[[Lane], str | None]] = {
+        "Cache held": lambda lane: format_bytes(lane.cache_bytes),
+        "Of which spare": lambda lane: format_bytes(lane.spare_bytes),
+        "A 16-bit cache would hold": lambda lane: format_bytes(lane.bytes_16_bit),
+        "Bits per value (nominal)": lambda lane: f"{lane.bits_per_value:.2f} ({lane.nominal_bits:g})",
+        "Peak above the weights": lambda lane: _known(format_bytes, lane.peak_bytes),
+        "Tokens quantized": lambda lane: f"{lane.quantized_tokens:,} of {lane.cached_tokens:,}",
+        "Decode, tokens/s": lambda lane: _known("{:.1f}".format, lane.decode_tokens_per_s),
+        "KL mean ± standard error, nats": _kl_mean,
+        "KL median": lambda lane: _known(nats, kl_percentile(lane, 50)),
+        "KL 99th percentile": lambda lane: _known(nats, kl_percentile(lane, 99)),
+        "KL maximum": lambda lane: _known(nats, kl_percentile(lane, 100)),
+        "Same next token": lambda lane: _known(percent, lane.top1_agreement),
+        "Change in the reference token's probability": lambda lane: _known(
+            lambda change: f"{change * 100:+.2f} points", _probability_change(lane)
+        ),
+        "First different token": lambda lane: None if lane is run.lanes[0] else _first_difference(lane),
+        "New tokens": lambda lane: f"{len(lane.token_ids):,}",
+        "Expected answer": lambda lane: {True: "found", False: "not found", None: None}[lane.answer_found],
+        "Another runtime": lambda lane: lane.runtime,
+        "Kernel": lambda lane: lane.kernel,
+        "Layers": _layers,
+        "Error": lambda lane: lane.error,
+    }
+    rows = [[name, *(figure(lane) or MISSING for lane in run.lanes)] for name, figure in figures.items()]
+    headers = ["", *(short_spec(lane.cache) for lane in run.lanes)]
+    return headers, [row for row in rows if set(row[1:]) != {MISSING}]
+
+
+def to_csv(run: CompareRun) -> str:
+    """One row a lane, with figures unrounded and in plain units."""
+    return csv_text(records(run))
+
+
+def records(run: CompareRun) -> list[dict[str, Datum]]:
+    return [_record(run, lane) for lane in run.lanes]
+
+
+def kl_percentile(lane: Lane, rank: int) -> float | None:
+    """Interpolated between tokens, as numpy does it. Rank 100 is the maximum."""
+    values = [step.kl for step in lane.divergence]
+    if len(values) < 2 or rank == 100:
+        return max(values, default=None)
+    return quantiles(values, n=100, method="inclusive")[rank - 1]
+
+
+def _record(run: CompareRun, lane: Lane) -> dict[str, Datum]:
+    return {
+        "cache": lane.cache,
+        "model": run.settings.model,
+        "status": run.status,
+        "prompt_tokens": run.prompt_tokens,
+        "new_tokens": len(lane.token_ids),
+        "cached_tokens": lane.cached_tokens,
+        "quantized_tokens": lane.quantized_tokens,
+        "cache_bytes": lane.cache_bytes,
+        "spare_bytes": lane.spare_bytes,
+        "bytes_16_bit": lane.bytes_16_bit,
+        "bits_per_value": lane.bits_per_value,
+        "peak_bytes": lane.peak_bytes,
+        "decode_tokens_per_s": lane.decode_tokens_per_s,
+        "kl_mean": lane.kl_mean,
+        "kl_standard_error": lane.kl_standard_error,
+        "kl_median": kl_percentile(lane, 50),
+        "kl_p99": kl_percentile(lane, 99),
+        "kl_max": kl_percentile(lane, 100),
+        "top1_agreement": lane.top1_agreement,
+        "probability_change_mean": _probability_change(lane),
+        "first_divergence": lane.first_divergence,
+        "answer_found": lane.answer_found,
+        "kernel": lane.kernel,
+        "layers": _layers(lane),
+        "hardware": run.environment.hardware,
+        "engine": lane.runtime or run.environment.engine,
+        "dtype": run.environment.dtype,
+        "error": lane.error,
+        "text": lane.text,
+        "prompt": run.settings.prompt,
+    }
+
+
+def _known(write: Callable[[float], str], figure: float | None) -> str | None:
+    return None if figure is None else write(figure)
+
+
+def _kl_mean(lane: Lane) -> str | None:
+    if lane.kl_mean is None or lane.kl_standard_error is None:
+        return _known(nats, lane.kl_mean)
+    return f"{nats(lane.kl_mean)} ± {nats(lane.kl_standard_error)}"
+
+
+def _probability_change(lane: Lane) -> float | None:
+    return fmean(step.probability_change for step in lane.divergence) if lane.divergence else None
+
+
+def _first_difference(lane: Lane) -> str:
+    return "none" if lane.first_divergence is None else f"token {lane.first_divergence + 1}"
+
+
+def _layers(lane: Lane) -> str:
+    counts = Counter(short_spec(spec) for spec in lane.layers)
+    return "; ".join(f"{count} × {name}" for name, count in counts.items())

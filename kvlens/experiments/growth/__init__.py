@@ -1,0 +1,18 @@
+"""Growth: the bytes that caches hold as the batch grows."""
+
+from collections.abc import Generator
+from typing import TYPE_CHECKING
+
+from kvlens.runs import Watch, ignore
+from kvlens.runs.growth import GrowthRun, GrowthSettings
+
+if TYPE_CHECKING:
+    from kvlens.engines import EngineStore
+
+
+def growth(
+    settings: GrowthSettings, store: "EngineStore", watch: Watch = ignore
+) -> Generator[GrowthRun, None, None]:
+    from kvlens.experiments.growth import experiment
+
+    return experiment.growth(settings, store, watch)

@@ -1,0 +1,78 @@
+"""A real token's queries, and where they put their attention."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from kvlens.engines import Prefill, TransformersEngine
+
+_LISTENING = "kvlens_listening"
+_PLAIN = "kvlens_eager"  # the bridge, which hands tensors to the model's own plain attention
+
+
+@dataclass(frozen=True)
+class Queries:
+    """What one layer's attention was given for one new token, apart from the cached keys."""
+
+    queries: Tensor  # [heads, key_dim]
+    own_key: Tensor  # [kv_heads, 1, key_dim]: a token also attends to itself
+    scale: float
+    softcap: float | None
+    bias: Tensor | None  # [heads or 1, tokens + 1]: the mask, and any bias by distance
+
+    def weights(self, keys: Tensor) -> Tensor:
+        """keys [kv_heads, the newest tokens, key_dim] -> [heads, those tokens + 1]."""
+        keys = torch.cat([keys, self.own_key], dim=1)
+        kv_heads, tokens, key_dim = keys.shape
+        scores = (self.queries.view(kv_heads, -1, key_dim) @ keys.mT).flatten(0, 1) * self.scale
+        if self.softcap:
+            scores = torch.tanh(scores / self.softcap) * self.softcap
+        return (scores if self.bias is None else scores + self.bias[:, -tokens:]).softmax(-1)
+
+
+def first_queries(engine: TransformersEngine, prefill: Prefill) -> dict[int, Queries]:
+    """By layer, those of the first new token. Empty if the model computes attention in a way of its own."""
+    heard: list[Queries] = []
+
+    def listen(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
+        biases = [
+            part[0, :, -1].float().cpu() for part in (mask, options.get("position_bias")) if part is not None
+        ]
+        if options.get("s_aux") is None:  # a learned sink takes a share that no token has
+            heard.append(
+                Queries(
+                    query[0, :, -1].float().cpu().contiguous(),
+                    key[0, :, -1:].to("cpu", torch.float32, copy=True),
+                    options.get("scaling") or query.shape[-1] ** -0.5,
+                    options.get("softcap"),
+                    sum(biases[1:], biases[0]) if biases else None,
+                )
+            )
+        return ALL_ATTENTION_FUNCTIONS[_PLAIN](module, query, key, value, mask, **options)
+
+    AttentionInterface.register(_LISTENING, listen)
+    AttentionMaskInterface.register(_LISTENING, ALL_MASK_ATTENTION_FUNCTIONS[_PLAIN])
+    config = engine.model.config.get_text_config(decoder=True)
+    original, config._attn_implementation = config._attn_implementation, _LISTENING
+    try:  # transformers' pass, whatever the engine: a compiled step calls no attention function
+        TransformersEngine.step(engine, prefill.logits.argmax()[None], copy.deepcopy(prefill.cache))
+        shapes = engine.geometry.attention_layers
+        queries = dict(zip(shapes, heard[: len(shapes)], strict=True))
+    except Exception:  # attention code of a model's own can object in any way, or never call ours
+        return {}
+    finally:
+        config._attn_implementation = original
+        heard.clear()  # the registry holds on to `listen`
+    fits = all(asked.own_key.shape == (at.kv_heads, 1, at.key_dim) for at, asked in queries.items())
+    return {shape.index: asked for shape, asked in queries.items()} if fits else {}
+
+
+def moved(exact: Tensor, quantized: Tensor) -> Tensor:
+    """The share of each head's attention that went to other tokens."""
+    return (exact - quantized).abs().sum(-1) / 2

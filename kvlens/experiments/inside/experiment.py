@@ -1,0 +1,219 @@
+"""Inside the cache: a prompt's real keys and values beside what a cache keeps of them."""
+
+from collections import Counter
+from collections.abc import Generator
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache
+
+from kvlens.caches import CacheSpec, cache_bytes, check_cache, make_cache, parse_spec, predict_bytes
+from kvlens.caches.backend import Workload
+from kvlens.caches.build import fill_layer
+from kvlens.caches.layer import KEYS, VALUES, our_layers
+from kvlens.engines import EngineStore, Prefill, TransformersEngine
+from kvlens.engines.devices import available_bytes
+from kvlens.engines.text import check_prompt, encode_prompt, token_label
+from kvlens.errors import InputError
+from kvlens.experiments.inside.attention import Queries, first_queries, moved
+from kvlens.experiments.inside.groups import Stored, group_of, rounded
+from kvlens.geometry import LayerShape
+from kvlens.runs import Progress, Watch, ignore
+from kvlens.runs.inside import Attended, Attention, ByteShares, InsideRun, InsideSettings, LayerError, States
+from kvlens.units import ceil_div, format_bytes
+
+OLDEST_SHOWN, NEWEST_SHOWN = 36, 12  # tokens: the sink is at one end, and an exact window at the other
+MOST_ATTENTION_POINTS = 1024
+TOP_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class _Survey:
+    layers: list[LayerError]
+    byte_shares: ByteShares
+
+
+@dataclass
+class _Known:
+    """What another layer or head of the same prompt need not compute again."""
+
+    queries: dict[int, Queries]
+    last_survey: dict[CacheSpec, _Survey] = field(default_factory=dict)
+
+
+_KNOWN: WeakKeyDictionary[Cache, _Known] = WeakKeyDictionary()  # an entry goes when its prefill does
+
+
+def inside(
+    settings: InsideSettings, store: EngineStore, watch: Watch = ignore
+) -> Generator[InsideRun, None, None]:
+    """Yields once. For a layer or head that this model lacks it takes the nearest, and the run names that."""
+    spec = parse_spec(settings.cache)
+    check_prompt(settings.prompt)
+    engine = store.get(settings.model, settings.device, settings.engine, watch)
+    if engine.geometry.latent:
+        raise InputError("This model caches a compressed latent, not keys and values. Choose another model.")
+    shape = min(engine.geometry.attention_layers, key=lambda layer: abs(layer.index - settings.layer))
+    head = min(settings.head, _head_count(engine) - 1)
+    settings = settings.model_copy(update={"cache": str(spec), "layer": shape.index, "head": head})
+    ids = encode_prompt(engine.tokenizer, settings.prompt, settings.raw, 1, engine.geometry.max_positions)
+    check_cache(spec, engine.geometry, Workload(1, len(ids), 1), engine.model)
+    _check_fit(engine, len(ids))
+    yield _look(engine, settings, spec, shape, engine.prefill(ids, watch), watch)
+
+
+@torch.no_grad()
+def _look(
+    engine: TransformersEngine,
+    settings: InsideSettings,
+    spec: CacheSpec,
+    shape: LayerShape,
+    prefill: Prefill,
+    watch: Watch,
+) -> InsideRun:
+    if prefill.cache not in _KNOWN:
+        watch(Progress("Taking the first new token's queries"))
+        _KNOWN[prefill.cache] = _Known(first_queries(engine, prefill))
+    known = _KNOWN[prefill.cache]
+    if spec not in known.last_survey or spec.files:  # a file may have changed
+        known.last_survey = {spec: _survey(engine, spec, prefill, known.queries, watch)}
+    survey = known.last_survey[spec]
+
+    watch(Progress(f"Opening layer {shape.index}"))
+    stored, _ = _store(make_cache(spec, engine.model), spec, prefill, shape)
+    heads, held = _head_count(engine), stored.exact[KEYS].shape[1]
+    kv_head = settings.head * shape.kv_heads // heads
+    shown = [at for at in range(held) if at < OLDEST_SHOWN or at >= held - NEWEST_SHOWN]
+    held_ids = [*prefill.token_ids[stored.start :], int(prefill.logits.argmax())]
+    queries = known.queries.get(shape.index)
+    return InsideRun(
+        status="done",
+        environment=engine.environment(),
+        settings=settings,
+        prompt_tokens=len(prefill.token_ids),
+        heads=heads,
+        kv_heads=shape.kv_heads,
+        kv_head=kv_head,
+        layer_cache=str(CacheSpec(stored.backend)),
+        held_tokens=held,
+        quantized_tokens=stored.quantized_tokens,
+        positions=[stored.start + at for at in shown],
+        tokens=[token_label(engine.tokenizer, held_ids[at]) for at in shown],
+        keys=_states(stored, KEYS, kv_head, shown),
+        values=_states(stored, VALUES, kv_head, shown),
+        attention=_attention(engine, queries, stored, settings.head, held_ids) if queries else None,
+        layers=survey.layers,
+        cache_bytes=sum(survey.byte_shares.model_dump().values()),
+        values_cached=engine.geometry.values_cached(len(prefill.token_ids)),
+        byte_shares=survey.byte_shares,
+    )
+
+
+def _head_count(engine: TransformersEngine) -> int:
+    return int(engine.model.config.get_text_config(decoder=True).num_attention_heads)
+
+
+def _check_fit(engine: TransformersEngine, tokens: int) -> None:
+    # The prefill's exact cache, and the copy on which the queries are taken.
+    need = 2 * predict_bytes(parse_spec("full"), engine.geometry, tokens, itemsize=engine.dtype.itemsize)
+    if need > (available := available_bytes(engine.device)):
+        raise InputError(
+            f"This prompt's cache will not fit: it needs {format_bytes(need)}; "
+            f"{format_bytes(available)} is free. Use a shorter prompt."
+        )
+
+
+def _survey(
+    engine: TransformersEngine, spec: CacheSpec, prefill: Prefill, queries: dict[int, Queries], watch: Watch
+) -> _Survey:
+    cache, shapes = make_cache(spec, engine.model), engine.geometry.attention_layers
+    errors, shares = [], Counter[str]()
+    for number, shape in enumerate(shapes):
+        watch(Progress(f"Storing the prompt in {spec}", number / len(shapes)))
+        stored, layer_shares = _store(cache, spec, prefill, shape)
+        shares.update(layer_shares)
+        keys, values = map(_relative_error, stored.exact, stored.restored)
+        shift = None
+        if asked := queries.get(shape.index):
+            shift = float(
+                moved(asked.weights(stored.exact[KEYS]), asked.weights(stored.restored[KEYS])).mean()
+            )
+        errors.append(LayerError(layer=shape.index, keys=keys, values=values, attention_moved=shift))
+    state = engine.usage(prefill.cache).state_bytes
+    return _Survey(errors, ByteShares(**shares, state=state))
+
+
+def _store(
+    empty: Cache, spec: CacheSpec, prefill: Prefill, shape: LayerShape
+) -> tuple[Stored, dict[str, int]]:
+    """Fills one layer as a lane's would be filled, counts its bytes, and reads it back."""
+    source = prefill.cache.layers[shape.index]
+    (exact,) = our_layers(Cache(layers=[source]))
+    (layer,) = our_layers(Cache(layers=[fill_layer(empty.layers[shape.index], source)]))
+    backend, held, quantized = spec.for_layer(shape.index), layer.held_tokens, layer.quantized_tokens
+    bits_a_token = shape.kv_heads * (
+        shape.key_dim * backend.bits.keys + shape.value_dim * backend.bits.values
+    )
+    shares = {
+        "codes": quantized * bits_a_token // 8,
+        "exact": (held - quantized) * shape.values_per_token * layer.exact_itemsize,
+        "spare": layer.spare_bytes,
+    }
+    shares["scales"] = cache_bytes(Cache(layers=[layer])) - sum(shares.values())
+
+    pairs = exact.read_back(), layer.read_back()
+    original, restored = (tuple(states[0, :, -held:].float().cpu() for states in pair) for pair in pairs)
+    if not all(states.isfinite().all() for states in (*original, *restored)):
+        raise InputError(
+            f"Layer {shape.index} holds numbers that are not finite. Try another cache or model."
+        )
+    start = len(prefill.token_ids) - held
+    return Stored(backend, layer, original, restored, start, quantized), shares
+
+
+def _relative_error(exact: Tensor, restored: Tensor) -> float:
+    return float((restored - exact).norm() / exact.norm().clamp_min(1e-30))
+
+
+def _states(stored: Stored, kind: int, head: int, shown: list[int]) -> States:
+    exact, restored = stored.exact[kind][head], stored.restored[kind][head]  # [tokens, dim]
+    lengths = exact.norm(dim=1)
+    return States(
+        exact=[rounded(channel, 4) for channel in exact[shown].mT],
+        error=[rounded(channel, 2) for channel in (restored - exact)[shown].mT],
+        channel_sizes=rounded(exact.square().mean(0).sqrt(), 4),
+        first_token_size=float(lengths[0] / lengths.median().clamp_min(1e-30)),
+        relative_error=_relative_error(exact, restored),
+        group=group_of(stored, kind, head),
+    )
+
+
+def _attention(
+    engine: TransformersEngine, queries: Queries, stored: Stored, head: int, token_ids: list[int]
+) -> Attention:
+    exact, quantized = (queries.weights(pair[KEYS])[head] for pair in (stored.exact, stored.restored))
+    stretch = ceil_div(len(exact), MOST_ATTENTION_POINTS)
+
+    def points(weights: Tensor) -> list[float]:
+        return rounded(torch.stack([part.sum() for part in weights.split(stretch)]), 3)
+
+    top = torch.maximum(exact, quantized).topk(min(TOP_TOKENS, len(exact))).indices.tolist()
+    return Attention(
+        query_token=token_label(engine.tokenizer, token_ids[-1]),
+        tokens_a_point=stretch,
+        exact=points(exact),
+        quantized=points(quantized),
+        top=[
+            Attended(
+                position=stored.start + at,
+                token=token_label(engine.tokenizer, token_ids[at]),
+                exact=float(exact[at]),
+                quantized=float(quantized[at]),
+            )
+            for at in top
+        ],
+        on_first_token=float(exact[0]),
+        moved=float(moved(exact, quantized)),
+    )

@@ -1,0 +1,128 @@
+"""Finished cells on disk: a file each, named by a digest of everything that its figures depend on."""
+
+import hashlib
+import inspect
+import json
+import secrets
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+from pydantic import Field, ValidationError
+
+import kvlens
+from kvlens.caches import parse_spec
+from kvlens.caches.scales import load_calibration
+from kvlens.engines import TransformersEngine
+from kvlens.errors import InputError
+from kvlens.inputs.textfiles import check_writable, read_json_object, write_atomically
+from kvlens.runs import Progress, Watch
+from kvlens.runs.base import Record
+from kvlens.runs.sweep.rows import Nats, Share
+
+SCHEMA = 1
+_MEASURING_CODE = (
+    *(f"{package}/**/*.py" for package in ("caches", "kernels", "engines", "measure")),
+    *("geometry.py", "experiments/sweep/size.py", "experiments/sweep/worker.py"),
+)
+_IDENTITIES: WeakKeyDictionary[TransformersEngine, str] = WeakKeyDictionary()
+_Result = TypeVar("_Result", bound=Record)
+
+
+class Cell(Record):
+    """One cache on one prompt. All but `kl` are means over the scored tokens."""
+
+    kl: list[Nats] = Field(min_length=1)
+    log_prob: float
+    reference_log_prob: float
+    probability_change: float
+    squared_probability_change: Share
+    top1_agreement: Share
+    share_reading_codes: Share
+    cache_bytes: int
+    bits_per_value: float
+
+
+class CellFolder:
+    """Without a path, it keeps nothing."""
+
+    def __init__(self, path: str | None) -> None:
+        self._path = None if path is None else Path(path).expanduser()
+        if self._path is not None:
+            check_writable(self._path / "cell.json")
+
+    def write(self, key: str, result: Record) -> None:
+        if self._path is not None:
+            content = result.model_dump(mode="json")
+            document = {"schema": SCHEMA, "kind": "cell", "check": digest(key, content), "content": content}
+            write_atomically(self._path / f"{key}.json", json.dumps(document) + "\n")
+
+    def read(self, key: str, kind: type[_Result]) -> _Result | None:
+        """None unless the file is whole and was written for this key."""
+        if self._path is not None:
+            with suppress(InputError, ValidationError):
+                document = read_json_object(self._path / f"{key}.json")
+                if document.get("check") == digest(key, document.get("content")):
+                    return kind.model_validate(document.get("content"))
+        return None
+
+    def forget(self, key: str) -> None:
+        if self._path is not None:
+            try:
+                (self._path / f"{key}.json").unlink(missing_ok=True)
+            except OSError as error:
+                raise InputError(
+                    f"Cannot clear {self._path}: {error.strerror}. Use another folder."
+                ) from error
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps([SCHEMA, *parts], sort_keys=True).encode()).hexdigest()[:32]
+
+
+def spec_identity(spec: str) -> str:
+    parsed = parse_spec(spec)
+    scales = [load_calibration(name).model_dump_json() for name in parsed.files]
+    return digest(spec, scales, _source_of(type(parsed.backend)))
+
+
+@cache
+def _source_of(backend: type) -> str:
+    """A backend of one's own lies outside the package. One without a file never matches another process's."""
+    try:
+        return Path(inspect.getfile(backend)).read_text(encoding="utf-8")
+    except (OSError, TypeError):
+        return secrets.token_hex()
+
+
+def engine_identity(engine: TransformersEngine, watch: Watch) -> str:
+    """Every weight, the configuration, the arithmetic, the libraries and our code; not the name."""
+    if engine not in _IDENTITIES:
+        weights, parameters = hashlib.sha256(), sorted(engine.model.named_parameters())
+        for index, (name, parameter) in enumerate(parameters):
+            watch(Progress("Fingerprinting the weights", index / len(parameters)))
+            weights.update(name.encode())
+            weights.update(parameter.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+        config = json.loads(engine.model.config.to_json_string(use_diff=False))
+        where = engine.environment()
+        _IDENTITIES[engine] = digest(
+            weights.hexdigest(),
+            {name: value for name, value in config.items() if not name.startswith("_")},
+            [where.device, where.dtype, where.versions],
+            _code_identity(),
+        )
+    return _IDENTITIES[engine]
+
+
+@cache
+def _code_identity() -> str:
+    """Whoever edits a quantizer in a checkout must not be shown the old one's figures."""
+    sources = []
+    for pattern in _MEASURING_CODE:
+        if not (paths := sorted(Path(kvlens.__file__).parent.glob(pattern))):
+            raise RuntimeError(f"{pattern} matches no file, so a change to that code would go unnoticed")
+        sources += [path.read_text(encoding="utf-8") for path in paths]
+    return digest(sources)

@@ -1,0 +1,175 @@
+"""Sweep: many caches over many prompts, a cell at a time, each kept as soon as it is finished."""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from typing import Protocol
+
+from kvlens.engines import EngineStore
+from kvlens.engines.text import check_prompt
+from kvlens.errors import InputError
+from kvlens.experiments.sweep.cells import Cell, CellFolder, digest
+from kvlens.experiments.sweep.cluster import Cluster
+from kvlens.experiments.sweep.grid import caches_of
+from kvlens.experiments.sweep.tally import Tally
+from kvlens.experiments.sweep.worker import CellOrder, Failure, Schedule, Worker
+from kvlens.runs import Progress, Watch, ignore
+from kvlens.runs.sweep import SweepRun, SweepSettings
+from kvlens.runs.sweep.rows import Speed
+
+
+class Site(Protocol):
+    """Where the model runs."""
+
+    def plan(self, settings: SweepSettings) -> Schedule: ...
+
+    def score(self, prompts: Iterator[Iterator[CellOrder]]) -> Iterator[tuple[CellOrder, Cell | Failure]]: ...
+
+    def time(self, job: CellOrder) -> Speed | Failure: ...
+
+
+class ThisMachine:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self.plan, self.time = worker.plan, worker.time
+
+    def score(self, prompts: Iterator[Iterator[CellOrder]]) -> Iterator[tuple[CellOrder, Cell | Failure]]:
+        return ((job, self._worker.score(job)) for jobs in prompts for job in jobs)
+
+
+class Stage:
+    """A watch that shows the sweep's progress in place of that of each small step, once there is any."""
+
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+        self._shown: Progress | None = None
+
+    def __call__(self, progress: Progress) -> None:
+        self._watch(self._shown or progress)
+
+    def show(self, progress: Progress) -> None:
+        self._shown = progress
+        self._watch(progress)
+
+
+def sweep(
+    settings: SweepSettings, store: EngineStore, watch: Watch = ignore
+) -> Generator[SweepRun, None, None]:
+    """Yields the run after each cell and each timing."""
+    caches_of(settings)  # a bad spec is refused before the model is loaded
+    for prompt in settings.prompts or []:
+        check_prompt(prompt)
+    folder, stage = CellFolder(settings.cells), Stage(watch)
+    if settings.scheduler is None:
+        site = ThisMachine(Worker(store.get(settings.model, settings.device, settings.engine, watch), stage))
+        yield from _Sweep(settings, site, folder, stage.show).snapshots(prompts_before_timing=1)
+    else:
+        with closing(
+            Cluster(settings, stage)
+        ) as cluster:  # timing goes last, or the other workers would idle
+            yield from _Sweep(settings, cluster, folder, stage.show).snapshots(prompts_before_timing=None)
+
+
+class _Sweep:
+    def __init__(
+        self, settings: SweepSettings, site: Site, folder: CellFolder, show: Callable[[Progress], None]
+    ) -> None:
+        self._settings, self._site, self._folder, self._show = settings, site, folder, show
+        self._plan = plan = site.plan(settings)
+        self._prompts = range(len(plan.excerpts))
+        self._tallies = {row.cache: Tally(row, len(self._prompts), settings.seed) for row in plan.rows}
+        self._resumed: set[tuple[int, str]] = set()
+        self._measured = self._speeds_resumed = 0
+        self._run = SweepRun(
+            environment=plan.environment,
+            settings=settings.model_copy(update={"prompts": None, "cells": None, "scheduler": None}),
+            prompt_tokens=plan.passages.prefix,
+            scored_tokens=plan.passages.scored,
+            prompts=plan.excerpts,
+            notes=plan.passages.notes,
+            rows=plan.rows,
+        )
+
+    def snapshots(self, prompts_before_timing: int | None) -> Iterator[SweepRun]:
+        self._resume()
+        yield self._snapshot()
+        early = self._prompts[:prompts_before_timing]
+        yield from self._score(early)
+        if self._settings.speed:
+            yield from self._time()
+        yield from self._score(self._prompts[len(early) :])
+        yield self._snapshot("done")
+
+    def _snapshot(self, status: str = "running") -> SweepRun:
+        return self._run.model_copy(
+            update={
+                "status": status,
+                "rows": [tally.row() for tally in self._tallies.values()],
+                "cells_measured": self._measured,
+                "cells_resumed": len(self._resumed),
+                "speeds_resumed": self._speeds_resumed,
+            }
+        )
+
+    def _resume(self) -> None:
+        for prompt in self._prompts:
+            self._show(Progress("Looking for finished cells", prompt / len(self._prompts)))
+            for job in self._plan.jobs(prompt):
+                if self._settings.fresh:  # all at once, so that resuming this sweep finds nothing older
+                    self._folder.forget(job.key)
+                    self._folder.forget(digest(job.key, self._plan.machine))
+                elif cell := self._folder.read(job.key, Cell):
+                    self._tallies[job.spec].add(prompt, cell)
+                    self._resumed.add((prompt, job.spec))
+
+    def _score(self, prompts: Sequence[int]) -> Iterator[SweepRun]:
+        for job, result in self._site.score(map(self._unfinished, prompts)):
+            if isinstance(result, Failure):
+                self._tallies[job.spec].fail(result.reason)
+                self._refuse_if_nothing_runs()
+            else:
+                self._folder.write(job.key, result)
+                self._tallies[job.spec].add(job.prompt, result)
+                self._measured += 1
+            yield self._snapshot()
+
+    def _unfinished(self, prompt: int) -> Iterator[CellOrder]:
+        """Lazily, so that a cache that has failed is not tried again."""
+        for job in self._plan.jobs(prompt):
+            if (prompt, job.spec) not in self._resumed and not self._tallies[job.spec].failed:
+                working = sum(not tally.failed for tally in self._tallies.values())
+                done = (self._measured + len(self._resumed)) / (working * len(self._prompts))
+                self._show(Progress(f"Scoring prompt {prompt + 1} of {len(self._prompts)}", min(done, 1.0)))
+                yield job
+
+    def _refuse_if_nothing_runs(self) -> None:
+        reference, *others = self._tallies.values()
+        if all(tally.failed for tally in others or [reference]):
+            row = (others or [reference])[0].row()
+            raise InputError(f"No cache of this sweep can run. {row.cache}: {row.error}")
+
+    def _time(self) -> Iterator[SweepRun]:
+        """All on one machine. If a cluster loses that one, the timing starts again on another."""
+        machine = self._plan.machine
+        jobs = [job for job in self._plan.jobs(0) if not self._tallies[job.spec].failed]
+        waiting = list(jobs)
+        while waiting:
+            self._show(Progress("Timing each cache alone", 1 - len(waiting) / len(jobs)))
+            job = waiting.pop(0)
+            tally = self._tallies[job.spec]
+            stored = None if self._settings.fresh else self._folder.read(digest(job.key, machine), Speed)
+            result = stored or self._site.time(job)
+            if isinstance(result, Failure):
+                tally.update(notes=[*tally.row().notes, result.reason])
+                jobs.remove(job)
+                continue
+            if result.machine != machine:
+                machine, waiting = result.machine, [other for other in jobs if other is not job]
+                self._speeds_resumed = 0
+                for other in waiting:
+                    self._tallies[other.spec].update(speed=None)
+            if stored:
+                self._speeds_resumed += 1
+            else:
+                self._folder.write(digest(job.key, machine), result)
+            tally.update(speed=result)
+            yield self._snapshot()

@@ -1,0 +1,45 @@
+"""Which caches a sweep measures."""
+
+from kvlens.caches import BACKENDS, CacheSpec, parse_spec
+from kvlens.caches.backend import Bits
+from kvlens.errors import InputError
+from kvlens.runs.sweep import SweepSettings
+from kvlens.runs.sweep.rows import REFERENCE
+
+VLLM_FP8 = "fp8,scales=unit"
+
+
+def every_cache() -> list[str]:
+    """Every backend at every width. Other libraries' come last: they take longest to load and to fill."""
+    specs = [
+        CacheSpec(backend(Bits(width, width)))
+        for name, backend in BACKENDS.items()
+        for width in sorted(backend.widths, reverse=True)
+        if name != REFERENCE
+    ]
+    specs.append(parse_spec(VLLM_FP8))
+    specs.sort(key=lambda spec: (spec.backend.needs_library(), spec.backend.bits.keys >= 16))
+    return list(map(str, specs))
+
+
+def separate_widths() -> list[int]:
+    """The widths that keys and values can be given apart."""
+    backends = (backend for backend in BACKENDS.values() if backend.separate_widths)
+    return sorted({width for backend in backends for width in backend.widths}, reverse=True)
+
+
+def caches_of(settings: SweepSettings) -> list[str]:
+    """Canonical specs without repeats, the reference first."""
+    keys, values = settings.key_bits or settings.value_bits, settings.value_bits or settings.key_bits
+    if unknown := {*keys, *values} - {*separate_widths()}:
+        offered = ", ".join(map(str, separate_widths()))
+        raise InputError(f"No backend gives keys or values {min(unknown)} bits apart. Choose from {offered}.")
+    pairs = [
+        str(CacheSpec(backend(Bits(key_bits, value_bits))))
+        for backend in BACKENDS.values()
+        for key_bits in keys
+        for value_bits in values
+        if backend.separate_widths and {key_bits, value_bits} <= {*backend.widths}
+    ]
+    chosen = [*(str(parse_spec(spec)) for spec in settings.caches), *pairs]
+    return list(dict.fromkeys([REFERENCE, *(chosen or every_cache())]))

@@ -1,0 +1,252 @@
+"""A sweep's report."""
+
+from collections.abc import Callable
+
+from kvlens.experiments.sweep import figures as charts
+from kvlens.report.document import Block, Chart, Datum, Report, Table, Text, Verbatim
+from kvlens.report.labels import MISSING, nats, percent, short_spec
+from kvlens.runs.sweep import SweepRun
+from kvlens.runs.sweep.rows import REFERENCE, Estimate, Figures, Recommendation, Row
+
+FEW_PROMPTS = 30
+_FRONT_KEY = (
+    "Lower and further left is better. Bars are 95% intervals, and a larger dot decodes faster. "
+    "In the app, a click opens a cache in Compare."
+)
+_CARRIES_OVER = (
+    "Size and rounding carry over to llama.cpp and vLLM; speed does not. "
+    "Nor does a small model's KL carry over to a large one."
+)
+
+
+def report(run: SweepRun) -> Report:
+    scored = [(row, row.figures) for row in run.rows if row.figures]
+    scored.sort(key=lambda pair: pair[0].cost)
+    blocks: list[Block] = [Text(_summary(run)), *map(Text, run.notes)]
+    figure = charts.front_figure(run)
+    blocks.append(
+        Chart(figure, "Size against divergence", _FRONT_KEY, charts.HEIGHT, wide=True, opens_compare=True)
+    )
+    blocks += [Text(f"{short_spec(row.cache)} failed. {row.error}") for row in run.rows if row.error]
+    if any(row.cache != REFERENCE for row, _ in scored):
+        blocks += [*_recommendation(run), _divergence_table(run, scored), _prediction_table(scored)]
+        blocks += _width_tables(run.rows)
+    blocks += _speed(run, [row for row, _ in scored])
+    elsewhere = [row for row in run.rows if row.runtime != "transformers" and row.quantizes]
+    if deployed := [[row.cache, row.runtime, row.flags] for row in elsewhere if row.runtime]:
+        blocks.append(Table(["cache", "runtime", "flags"], deployed, "In llama.cpp and vLLM"))
+        blocks.append(Text(_CARRIES_OVER, aside=True))
+    blocks += [Text(note, aside=True) for note in (*_row_notes(run), _method(run))]
+    return Report(f"Sweep on {run.settings.model}", blocks, [_record(run, row) for row in run.rows])
+
+
+def _summary(run: SweepRun) -> str:
+    source = run.settings.source or "the shipped passages"
+    text = (
+        f"{_counted(len(run.rows) - 1, 'cache')} against the full-precision one, on "
+        f"{_counted(len(run.prompts), 'prompt')} from {source}: {run.prompt_tokens:,} tokens of each are "
+        f"prefilled and {run.scored_tokens:,} are scored."
+    )
+    if run.status != "done":
+        cells = len(run.prompts) * len(run.rows)
+        text += f" {run.cells_measured + run.cells_resumed:,} of {cells:,} cells are finished."
+    if run.cells_resumed:
+        text += f" Read from an earlier run: {_counted(run.cells_resumed, 'cell')}"
+        text += f" and {_counted(run.speeds_resumed, 'timing')}." if run.speeds_resumed else "."
+    return text
+
+
+def _recommendation(run: SweepRun) -> list[Block]:
+    by_spec, choices = {row.cache: row for row in run.rows}, run.recommendations
+    cells = []
+    for choice in choices:
+        figures = by_spec[choice.cache].figures if choice.cache in by_spec else None
+        size, kl = (
+            (f"{figures.bits_per_value:.2f}", nats(figures.kl_mean.value)) if figures else [MISSING] * 2
+        )
+        cells.append([choice.runtime, short_spec(choice.cache), size, kl, _reason(run, choice, by_spec)])
+    rule = f"The smallest quantized cache whose mean KL is at most {run.settings.kl_limit:g} nats."
+    if run.status != "done":
+        rule += " The sweep is not finished, so this may change."
+    overall, *runtimes = choices
+    lines = [f'overall:      kvlens.make_cache("{overall.cache}", model)']
+    lines += [f"{choice.runtime + ':':<14}{choice.flags}" for choice in runtimes]
+    return [
+        Text(rule, "Recommendation"),
+        Table(["for", "cache", "bits per value", "mean KL", "why"], cells),
+        Verbatim("\n".join(lines)),
+    ]
+
+
+def _reason(run: SweepRun, choice: Recommendation, by_spec: dict[str, Row]) -> str:
+    if choice.verdict == "none measured":
+        return "No quantized cache for it was measured, so this one is unquantized."
+    if choice.closest:
+        bits, kl = by_spec[choice.closest].cost
+        return (
+            "No quantized cache meets the limit, so this one is unquantized. "
+            f"The closest is {short_spec(choice.closest)} ({bits:.2f} bits, KL {nats(kl)})."
+        )
+    figures = by_spec[choice.cache].figures
+    assert figures is not None
+    reason = f"{16 / figures.bits_per_value:.1f}× smaller than a 16-bit cache."
+    if figures.bits_per_value >= 16:
+        reason = "At this length it is no smaller than a 16-bit cache."
+    if figures.kl_mean.interval and figures.kl_mean.interval[1] > run.settings.kl_limit:
+        reason += f" A close call: its interval reaches {nats(figures.kl_mean.interval[1])}."
+    return reason
+
+
+def _divergence_table(run: SweepRun, scored: list[tuple[Row, Figures]]) -> Table:
+    front, is_partial = run.pareto_front, run.status != "done"
+    cells = [
+        [
+            short_spec(row.cache) + " *" * (row.cache in front),
+            f"{figures.bits_per_value:.2f}",
+            "nothing quantized" if row.is_flattered else nats(figures.kl_mean.value),
+            _interval(figures.kl_mean, lambda kl: nats(float(f"{kl:.2g}"))) or MISSING,
+            *map(nats, (figures.kl_median, figures.kl_p99, figures.kl_max)),
+            *[str(figures.prompts)] * is_partial,
+        ]
+        for row, figures in scored
+    ]
+    headers = ["cache", "bits per value", "mean", "95% interval", "median", "99th pct.", "max."]
+    return Table(
+        headers + ["prompts"] * is_partial, cells, "KL from the reference, nats (* on the Pareto front)"
+    )
+
+
+def _prediction_table(scored: list[tuple[Row, Figures]]) -> Table:
+    cells = [
+        [
+            short_spec(row.cache),
+            _with_interval(
+                figures.perplexity_ratio, lambda ratio: f"{ratio:.4f}" if ratio < 2 else f"{ratio:.4g}"
+            ),
+            _with_interval(figures.probability_change, lambda change: f"{100 * change:+.2f}"),
+            f"{100 * figures.probability_change_rms:.2f}",
+            _with_interval(figures.top1_agreement, _fine_percent),
+        ]
+        for row, figures in scored
+        if row.cache != REFERENCE
+    ]
+    title = "Predicting the true next token, with 95% intervals"
+    title += "".join(
+        f" (the reference's perplexity is {figures.perplexity:.4g})"
+        for row, figures in scored
+        if row.cache == REFERENCE
+    )
+    headers = [
+        "cache",
+        "perplexity ratio",
+        "change in its probability, points",
+        "RMS change",
+        "top-1 agreement",
+    ]
+    return Table(headers, cells, title)
+
+
+def _width_tables(rows: list[Row]) -> list[Block]:
+    tables: list[Block] = []
+    plain = [row for row in rows if row.figures and not row.is_flattered and "," not in row.cache]
+    for backend in dict.fromkeys(row.backend for row in plain if row.key_bits != row.value_bits):
+        found = {
+            (row.key_bits, row.value_bits): f"{nats(row.cost[1])} at {row.cost[0]:.2f} bits"
+            for row in plain
+            if row.backend == backend
+        }
+        keys, values = (sorted(set(widths), reverse=True) for widths in zip(*found, strict=True))
+        cells = [[f"{key}-bit keys", *(found.get((key, value), MISSING) for value in values)] for key in keys]
+        headers = [backend, *(f"{value}-bit values" for value in values)]
+        tables.append(Table(headers, cells, "Mean KL by key bits and value bits"))
+    return tables
+
+
+def _speed(run: SweepRun, rows: list[Row]) -> list[Block]:
+    speeds = [(row, row.speed) for row in rows if row.speed]
+    if not speeds:
+        return []
+    reference = next((speed for row, speed in speeds if row.cache == REFERENCE), None)
+    cells = [
+        [
+            short_spec(row.cache),
+            f"{speed.decode_tokens_per_s:.1f}",
+            f"{speed.decode_tokens_per_s / reference.decode_tokens_per_s:.2f}×" if reference else MISSING,
+            f"{1000 * speed.flush_seconds:,.0f} ms every {speed.steps_between_flushes} tokens"
+            if speed.flush_seconds
+            else "not reached, so left out"
+            if speed.flush_left_out
+            else "none",
+        ]
+        for row, speed in speeds
+    ]
+    where = f"each cache alone after {run.prompt_tokens:,} tokens, on {speeds[0][1].hardware}"
+    return [
+        Chart(charts.speed_figure(rows), "Decoding speed", where, 240, wide=True, opens_compare=True),
+        Table(["cache", "tokens/s", "against full", "flush, included"], cells, f"Speed: {where}"),
+    ]
+
+
+def _row_notes(run: SweepRun) -> list[str]:
+    notes = []
+    for row in run.rows:
+        name, share = short_spec(row.cache), row.figures.share_reading_codes if row.figures else 1
+        if row.is_flattered:
+            notes.append(
+                f"{name} kept every token exact at this length, so its KL says nothing about its rounding. "
+                "It is left off the front and is never recommended. Use more prompt tokens."
+            )
+        elif row.quantizes and share < 1:
+            notes.append(
+                f"{name} had quantized nothing yet for {percent(1 - share)} of the scored tokens, which "
+                "flatters its means. Use more prompt tokens."
+            )
+        notes += [f"{name}: {note}" for note in row.notes]
+    return notes
+
+
+def _method(run: SweepRun) -> str:
+    caution = ""
+    if len(run.prompts) < FEW_PROMPTS:
+        caution = " KL has a long tail, so from this few they are too narrow, mostly at the top."
+    if len(run.prompts) == 1:
+        caution = " One prompt gives none."
+    return (
+        f"Bits per value are averaged over the scored tokens, from {run.prompt_tokens:,} on, with scales and "
+        "the tokens that are still exact, so they come closer to the nominal width on longer texts. "
+        f"Intervals are bootstrapped over prompts, since a prompt's tokens are not independent.{caution}"
+    )
+
+
+def _record(run: SweepRun, row: Row) -> dict[str, Datum]:
+    record: dict[str, Datum] = {"model": run.settings.model}
+    record |= row.model_dump(
+        include={"cache", "backend", "key_bits", "value_bits", "runtime", "flags", "error"}
+    )
+    for name, figure in row.figures or ():
+        if isinstance(figure, Estimate):
+            low, high = figure.interval or (None, None)
+            record |= {name: figure.value, f"{name}_low": low, f"{name}_high": high}
+        elif name != "kl_by_prompt":
+            record[name] = figure
+    if row.speed:
+        record |= row.speed.model_dump(exclude={"machine"})
+    return record | {"prompt_tokens": run.prompt_tokens, "scored_tokens": run.scored_tokens}
+
+
+def _interval(estimate: Estimate, written: Callable[[float], str]) -> str:
+    low, high = estimate.interval or (0, 0)
+    return f"{written(low)} to {written(high)}" if low != high else ""
+
+
+def _with_interval(estimate: Estimate, written: Callable[[float], str]) -> str:
+    interval = _interval(estimate, written)
+    return written(estimate.value) + f" ({interval})" * bool(interval)
+
+
+def _fine_percent(share: float) -> str:
+    return "100%" if share == 1 else f"{min(100 * share, 99.9):.1f}%"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

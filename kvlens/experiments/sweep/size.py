@@ -1,0 +1,41 @@
+"""A cache's size, averaged over the tokens that are scored.
+
+Its exact tokens come and go with each flush. The size after the last token would depend on where that
+token falls, while KL, which those exact tokens lower, is a mean over all of them.
+"""
+
+from collections import Counter
+from dataclasses import replace
+
+import torch
+from transformers.cache_utils import Cache
+
+from kvlens.caches import CacheSpec, cache_bytes
+from kvlens.caches.window import WindowedLayer
+from kvlens.engines import TransformersEngine
+from kvlens.runs import Progress, Watch
+
+
+@torch.no_grad()
+def mean_size(
+    engine: TransformersEngine, spec: CacheSpec, prefix: int, scored: int, watch: Watch
+) -> tuple[int, float]:
+    """Bytes, and bits per value. Sizes do not depend on the numbers, so one layer of each kind is stepped."""
+    shapes = engine.geometry.attention_layers
+    kinds = [(spec.for_layer(shape.index), replace(shape, index=shapes[0].index)) for shape in shapes]
+    total = 0
+    for kind, count in Counter(kinds).items():
+        backend, shape = kind[0], shapes[kinds.index(kind)]
+        keys, values = (
+            torch.ones(1, shape.kv_heads, prefix, dim, dtype=engine.dtype, device=engine.device).cumsum(-1)
+            for dim in (shape.key_dim, shape.value_dim)
+        )
+        inner = backend.make_layer(shape)
+        layer = inner if shape.window is None else WindowedLayer(inner, shape.window)
+        layer.fill(keys, values)
+        for _ in range(scored):
+            watch(Progress(f"Sizing {spec}"))
+            layer.fill(keys[:, :, :1], values[:, :, :1])
+            total += count * cache_bytes(Cache(layers=[inner]))
+    cached = sum(map(engine.geometry.values_cached, range(prefix + 1, prefix + scored + 1)))
+    return round(total / scored), 8 * total / cached

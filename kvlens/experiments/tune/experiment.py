@@ -1,0 +1,205 @@
+"""Pick for me: bits for each layer's keys and values, within a memory budget or a KL limit."""
+
+from collections.abc import Generator
+from dataclasses import replace
+
+import torch
+
+from kvlens.caches import CacheSpec, check_cache, parse_spec, predict_bytes
+from kvlens.caches.backend import Bits, Workload
+from kvlens.caches.packed import Packed
+from kvlens.engines import EngineStore, TransformersEngine
+from kvlens.engines.devices import available_bytes
+from kvlens.errors import InputError
+from kvlens.experiments.tune.allocation import Allocator, Context, hedged
+from kvlens.experiments.tune.choice import Ranking, Steps, within_budget, within_limit
+from kvlens.experiments.tune.sensitivity import PROBES, WIDTHS, sensitivities
+from kvlens.experiments.tune.texts import split_texts
+from kvlens.measure.scoring import Reference, read_reference, score
+from kvlens.runs import Progress, Watch, ignore
+from kvlens.runs.tune import USUAL_CONTEXT, Sensitivity, TextScore, Trial, TuneRun, TuneSettings
+from kvlens.units import format_bytes
+
+
+def tune(settings: TuneSettings, store: EngineStore, watch: Watch = ignore) -> Generator[TuneRun, None, None]:
+    """Estimates and chooses on half of the texts, and only then reads the other half, for the figures."""
+    given = None if settings.like is None else parse_spec(settings.like)
+    tuner = _Tuner(store.get(settings.model, settings.device, settings.engine, watch), settings, given, watch)
+    for _ in tuner.steps():
+        yield tuner.run
+    yield tuner.run.model_copy(update={"status": "done"})
+
+
+class _Tuner:
+    def __init__(
+        self, engine: TransformersEngine, settings: TuneSettings, given: CacheSpec | None, watch: Watch
+    ) -> None:
+        """Refuses all bad input."""
+        self.engine, self.settings, self.given, self.watch = engine, settings, given, watch
+        # A `packed` spec that is given passes its other options on.
+        self.packed = Packed.like(given.backend if given else None)
+        self.context = _context(engine, settings)
+        for spec in filter(None, (CacheSpec(self.packed), given)):
+            workload = Workload(1, settings.prompt_tokens, settings.scored_tokens)
+            check_cache(spec, engine.geometry, workload, engine.model)
+        if (unquantized := self.packed.window + self.packed.group) > settings.prompt_tokens:
+            raise InputError(
+                f"{given} quantizes nothing in a prompt of {settings.prompt_tokens:,} tokens. "
+                f"Use at least {unquantized:,} prompt tokens, or a smaller window."
+            )
+        budget = self._budget()
+        self.tuning, self.held_out = split_texts(engine.tokenizer, settings)
+        _check_fit(engine, settings, len(self.tuning))
+        self.probed = 2 * len(self.tuning) // 3
+        self.references: list[Reference] = []
+        self.tuning_kl: dict[CacheSpec, list[float]] = {}
+        self.run = TuneRun(
+            environment=engine.environment(),
+            settings=settings.model_copy(update={"prompts": None}),
+            context_tokens=self.context.tokens,
+            budget_bytes=budget,
+            own_prompts=settings.prompts is not None,
+            tuning_texts=len(self.tuning),
+            held_out_texts=len(self.held_out),
+        )
+
+    def _budget(self) -> int | None:
+        settings, context = self.settings, self.context
+        if self.given is not None:
+            budget = context.cache_bytes(self.given)
+        elif settings.bits is not None:
+            budget = int(settings.bits * context.geometry.values_cached(context.tokens, context.batch) / 8)
+        elif settings.memory is not None:
+            budget = settings.memory
+        else:
+            return None
+        narrowest = CacheSpec(replace(self.packed, bits=Bits(WIDTHS[0], WIDTHS[0])))
+        if budget < (least := context.cache_bytes(narrowest)):
+            raise InputError(
+                f"At {context.tokens:,} tokens and a batch of {context.batch:,}, the budget is "
+                f"{format_bytes(budget)} ({context.bits_per_value(budget):.2f} bits a value), and even "
+                f"{narrowest} needs {format_bytes(least)} ({context.bits_per_value(least):.2f} bits). "
+                "Allow more than that."
+            )
+        return budget
+
+    def steps(self) -> Steps[None]:
+        yield
+        yield from self._estimate()
+        allocator = Allocator(self.packed, self.context, hedged(self.run.sensitivity))
+        meets_limit = None
+        if (budget := self.run.budget_bytes) is not None:
+            ranking = yield from within_budget(allocator, budget, self.given, self.probed, self._measure)
+        else:
+            ranking, meets_limit = yield from within_limit(
+                allocator, self.settings.max_kl or 0, self._measure
+            )
+        self.references.clear()
+        self._announce(ranking, meets_limit)
+        yield from self._hold_out([spec for spec, _ in ranking])
+
+    def _at(self, stage: str, fraction: float) -> Watch:
+        """One bar for a whole stage, whatever its parts report."""
+        return lambda _: self.watch(Progress(stage, fraction))
+
+    def _update(self, **fields: object) -> None:
+        self.run = self.run.model_copy(update=fields)
+
+    def _estimate(self) -> Steps[None]:
+        engine, shapes = self.engine, self.engine.geometry.attention_layers
+        generator = torch.Generator().manual_seed(self.settings.seed)
+        total = torch.zeros(len(shapes), 2, len(WIDTHS), dtype=torch.float64)
+        for index, text in enumerate(self.tuning):
+            watch = self._at("Step 1 of 3: measuring each layer's sensitivity", index / len(self.tuning))
+            self.references.append(read_reference(engine, text, self.settings.prompt_tokens, watch))
+            yield
+            if index < self.probed:
+                for part in sensitivities(engine, self.references[-1], self.packed, generator, watch):
+                    total += part
+                    yield
+                # Fewer bits are never better: where they seem so, it is the probes' noise.
+                means = (total / (index + 1)).flip(-1).cummax(-1).values.flip(-1).tolist()
+                by_width = [[dict(zip(WIDTHS, costs, strict=True)) for costs in layer] for layer in means]
+                self._update(
+                    sensitivity=[
+                        Sensitivity(layer=shape.index, keys=keys, values=values)
+                        for shape, (keys, values) in zip(shapes, by_width, strict=True)
+                    ]
+                )
+
+    def _measure(self, spec: CacheSpec) -> Steps[list[float]]:
+        by_text = self.tuning_kl.setdefault(spec, [])
+        for reference in self.references[len(by_text) :]:
+            stage = f"Step 2 of 3: trying candidate {len(self.tuning_kl)}"
+            by_text.append(self._score(reference, spec, self._at(stage, len(by_text) / len(self.tuning))).kl)
+            yield
+        return by_text
+
+    def _score(self, reference: Reference, spec: CacheSpec, watch: Watch) -> TextScore:
+        try:
+            scores = score(self.engine, reference, spec, watch)
+        except FloatingPointError as error:
+            raise InputError(f"With {spec}, {error}. Run `kvlens verify` on this model.") from error
+        return TextScore(
+            kl=float(scores.kl.mean()),
+            top1_agreement=float(scores.agrees.mean()),
+            bits_per_value=scores.bits_per_value,
+        )
+
+    def _announce(self, ranking: Ranking, meets_limit: bool | None) -> None:
+        answer, context = ranking[0][0], self.context
+        trials = [
+            Trial(
+                cache=str(spec),
+                role=role,
+                cache_bytes=context.cache_bytes(spec),
+                bits_per_value=context.bits_per_value(context.cache_bytes(spec)),
+                tuning_kl=self.tuning_kl[spec],
+            )
+            for spec, role in ranking
+        ]
+        widths = {
+            at.index: tuple(answer.for_layer(at.index).bits) for at in context.geometry.attention_layers
+        }
+        self._update(spec=str(answer), layer_bits=widths, meets_limit=meets_limit, trials=trials)
+
+    def _hold_out(self, specs: list[CacheSpec]) -> Steps[None]:
+        for index, text in enumerate(self.held_out):
+            watch = self._at("Step 3 of 3: measuring on held-out texts", index / len(self.held_out))
+            reference, trials = read_reference(self.engine, text, self.settings.prompt_tokens, watch), []
+            for spec, trial in zip(specs, self.run.trials, strict=True):
+                yield
+                scores = [*trial.held_out, self._score(reference, spec, watch)]
+                trials.append(trial.model_copy(update={"held_out": scores}))
+            self._update(trials=trials)
+            yield
+
+
+def _context(engine: TransformersEngine, settings: TuneSettings) -> Context:
+    most = engine.geometry.max_positions
+    tokens = settings.tokens or min(USUAL_CONTEXT, most or USUAL_CONTEXT)
+    measured = settings.prompt_tokens + settings.scored_tokens
+    for what, count in (("a context", tokens), ("a prompt and its scored tokens", measured)):
+        if most and count > most:
+            raise InputError(f"This model takes {most:,} tokens, too few for {what} of {count:,}. Use fewer.")
+    return Context(engine.geometry, tokens, settings.batch, engine.dtype.itemsize)
+
+
+def _check_fit(engine: TransformersEngine, settings: TuneSettings, texts: int) -> None:
+    length = settings.prompt_tokens + settings.scored_tokens
+    exact = predict_bytes(parse_spec("half"), engine.geometry, length) * engine.dtype.itemsize // 2
+    vocabulary = engine.model.get_input_embeddings().num_embeddings
+    # A backward pass keeps the widened copy of each matrix that is stored narrower than it is used.
+    widened = sum(
+        weight.numel() * engine.dtype.itemsize
+        for weight in engine.model.parameters()
+        if weight.dtype != engine.dtype
+    )
+    need = widened + (texts + 3 + 2 * PROBES) * exact
+    if engine.device.type == "cpu":  # where the reference's distributions are kept
+        need += texts * settings.scored_tokens * vocabulary * 8
+    if need > (available := available_bytes(engine.device)):
+        raise InputError(
+            f"Tuning needs {format_bytes(need)} beside the weights, and {format_bytes(available)} is free. "
+            "Use fewer or shorter texts, or a smaller model."
+        )

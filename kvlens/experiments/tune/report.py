@@ -1,0 +1,121 @@
+"""What "Pick for me" found: the spec, the evidence for it, and where the bits went."""
+
+from collections.abc import Iterator
+from statistics import fmean
+
+from kvlens.experiments.tune.figures import charts, name_of
+from kvlens.measure.statistics import half_width, kl_ratio
+from kvlens.report.document import Block, Datum, Report, Table, Text, Verbatim
+from kvlens.report.labels import MISSING, nats, percent
+from kvlens.runs.tune import Trial, TuneRun
+from kvlens.units import format_bytes
+
+
+def report(run: TuneRun) -> Report:
+    blocks: list[Block] = []
+    if run.spec is None or not run.trials:
+        ending = "No spec is chosen yet." if run.status == "running" else "It stopped before choosing a spec."
+        blocks.append(Text(f"{_goal(run)} {ending}"))
+    else:
+        blocks += [Verbatim(run.spec, "The spec"), Text(" ".join([_goal(run), *_verdict(run)])), _table(run)]
+    blocks += [*charts(run), Text(_method(run), aside=True)]
+    return Report(f"Pick for me: {run.settings.model}", blocks, list(_records(run)))
+
+
+def _context(run: TuneRun) -> str:
+    return f"{run.context_tokens:,} tokens" + (f" × {run.settings.batch:,}" if run.settings.batch > 1 else "")
+
+
+def _goal(run: TuneRun) -> str:
+    if run.budget_bytes is None:
+        return f"The goal is the smallest cache with a mean KL of at most {run.settings.max_kl or 0:g}."
+    source = f", the size of {run.settings.like}" if run.settings.like else ""
+    return f"The goal is the lowest KL in {format_bytes(run.budget_bytes)} at {_context(run)}{source}."
+
+
+def _verdict(run: TuneRun) -> Iterator[str]:
+    answer, *others = run.trials
+    if run.meets_limit is False:
+        yield f"No packed spec safely meets that limit. {answer.cache} is the most exact; past it, use half."
+    elif answer.role != "by layer":
+        kind = "the spec that you gave" if answer.role == "given" else "a uniform spec"
+        if any(other.role == "by layer" for other in others):
+            yield f"Bits by layer did not beat {answer.cache} on the tuning texts, so the answer is {kind}."
+        else:
+            yield f"No split of bits by layer was found to beat {answer.cache}, so the answer is {kind}."
+    if not answer.held_out:
+        yield "No held-out text has been measured."
+        return
+    kl, count, limit = answer.held_out_kl, len(answer.held_out), run.settings.max_kl
+    standing = "" if limit is None else ", within the limit" if kl <= limit else ", which is OVER the limit"
+    yield f"On {count} held-out text{'s' * (count > 1)} its mean KL is {nats(kl)}{standing}."
+    for other in others:
+        if limit is None:
+            yield from _against(answer, other)
+        elif answer.role == "by layer":
+            saving = percent(1 - answer.cache_bytes / other.cache_bytes)
+            yield f"It is {saving} smaller than {other.cache}, the smallest uniform spec found to meet it."
+
+
+def _against(answer: Trial, other: Trial) -> Iterator[str]:
+    if found := kl_ratio(answer.kl_by_text, other.kl_by_text):
+        ratio, low, high = found
+        change = f"{percent(1 - ratio)} lower" if ratio <= 1 else f"{ratio - 1:.0%} HIGHER"
+        doubt = ", so the difference may be chance" if low <= 1 <= high else ""
+        rival = "with the bits chosen by layer" if other.role == "by layer" else f"that of {name_of(other)}"
+        yield f"That is {change} than {rival} (95% interval of the ratio: {low:.2f} to {high:.2f}{doubt})."
+
+
+def _table(run: TuneRun) -> Table:
+    rows = []
+    for trial in run.trials:
+        held_out = [MISSING] * 3
+        if scores := trial.held_out:
+            spread = f" ± {half_width(trial.kl_by_text):.2g}" if len(scores) > 1 else ""
+            held_out = [
+                nats(trial.held_out_kl) + spread,
+                percent(fmean(score.top1_agreement for score in scores)),
+                f"{scores[0].bits_per_value:.2f}",
+            ]
+        name = name_of(trial) + " (the answer)" * (trial.cache == run.spec)
+        size = f"{format_bytes(trial.cache_bytes)}, {trial.bits_per_value:.2f} bits"
+        rows.append([name, size, *held_out, nats(fmean(trial.tuning_kl))])
+    headers = [
+        "cache",
+        f"at {_context(run)}",
+        "held-out KL",
+        "top-1 agreement",
+        "bits as measured",
+        "tuning KL",
+    ]
+    return Table(headers, rows)
+
+
+def _method(run: TuneRun) -> str:
+    settings, source = run.settings, "your prompts" if run.own_prompts else "the shipped passages"
+    return (
+        f"From {source}, {run.tuning_texts} texts were tuned on and {run.held_out_texts} were held out, "
+        f"with no part in the choice. Each has {settings.prompt_tokens:,} prompt tokens and "
+        f"{settings.scored_tokens:,} scored ones. KL is in nats, ± its 95% interval over texts. It is "
+        "measured at that length only, where exact tokens take a larger share of the bits than in a long "
+        "context. A size is the most that the cache holds on the way to its context. A packed spec is for "
+        "this model alone, through kvlens.make_cache: llama.cpp and vLLM have no such cache."
+    )
+
+
+def _records(run: TuneRun) -> Iterator[dict[str, Datum]]:
+    for trial in run.trials:
+        scores = trial.held_out
+        yield {
+            "cache": trial.cache,
+            "role": trial.role,
+            "is_answer": int(trial.cache == run.spec),
+            "context_tokens": run.context_tokens,
+            "batch": run.settings.batch,
+            "cache_bytes": trial.cache_bytes,
+            "bits_per_value": trial.bits_per_value,
+            "tuning_kl": fmean(trial.tuning_kl),
+            "held_out_texts": len(scores),
+            "held_out_kl": trial.held_out_kl if scores else None,
+            "held_out_top1_agreement": fmean(score.top1_agreement for score in scores) if scores else None,
+        }

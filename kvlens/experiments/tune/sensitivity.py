@@ -1,0 +1,114 @@
+"""What quantizing each layer's keys, or its values, would cost: all of them from a few backward passes.
+
+A small error e in the cache causes a KL of about e'Fe / 2, where F is the Fisher information. Send
+backwards a random vector whose covariance is the logits' Fisher information, and the gradient g that
+arrives at the cache has the covariance F. So the KL is the mean of (g . e)^2 / 2, and the same g serves
+every layer and width. e is the real quantizer's error.
+"""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache
+
+from kvlens.caches.backend import Bits
+from kvlens.caches.feeding import call_model
+from kvlens.caches.layer import our_layers
+from kvlens.caches.packed import Packed
+from kvlens.engines import TransformersEngine
+from kvlens.errors import InputError, first_line
+from kvlens.measure.scoring import Reference, watching_layers
+from kvlens.runs import Progress, Watch
+
+WIDTHS = tuple(sorted(Packed.widths))
+PROBES = 3  # backward passes for each forward pass
+_PROGRESS = Progress("Probing")
+
+
+def sensitivities(
+    engine: TransformersEngine, reference: Reference, packed: Packed, generator: torch.Generator, watch: Watch
+) -> Iterator[Tensor]:
+    """Tensors [layers, keys or values, widths] whose sum is the estimate of the text's mean KL.
+
+    There is one for each stretch between two flushes, during which the cache's error stays the same.
+    """
+    cache = copy.deepcopy(reference.prefill.cache)
+    exact: list[Any] = list(our_layers(cache))
+    quantized = []  # [layers][widths]
+    for shape, layer in zip(engine.geometry.attention_layers, exact, strict=True):
+        watch(_PROGRESS)
+        quantized.append([replace(packed, bits=Bits(bits, bits)).make_layer(shape) for bits in WIDTHS])
+        for twin in quantized[-1]:
+            twin.fill(layer.keys, layer.values)
+
+    remaining = reference.fed.to(engine.device)
+    while len(remaining):
+        count = quantized[0][0].steps_until_flush()
+        stretch, remaining, past = remaining[:count], remaining[count:], exact[0].held_tokens
+        gradients = _gradients(engine, stretch, cache, generator, watch)
+        costs = torch.zeros(len(exact), 2, len(WIDTHS), dtype=torch.float64)
+        for index, layer in enumerate(exact):
+            watch(_PROGRESS)
+            for width, twin in enumerate(quantized[index]):
+                seen = twin.update(layer.keys[:, :, past:], layer.values[:, :, past:])
+                for kind, states in enumerate((layer.keys, layer.values)):
+                    error = (seen[kind] - states)[0, :, :past].float()
+                    # A head's tokens are summed before squaring: their errors are far from independent,
+                    # since a coarse grid shrinks them all alike. Heads are squared apart, for less noise.
+                    along = torch.einsum("phtd,htd->ph", gradients[2 * index + kind], error)
+                    costs[index, kind, width] = float(along.square().sum())
+        if not costs.isfinite().all():
+            raise InputError("This model's gradients hold NaN or infinity. Tune it on the CPU, in float32.")
+        yield costs / (2 * PROBES * len(reference.fed))
+
+
+@torch.enable_grad()
+def _gradients(
+    engine: TransformersEngine, tokens: Tensor, cache: Cache, generator: torch.Generator, watch: Watch
+) -> Sequence[Tensor]:
+    """Feed the tokens. Returns [probes, kv_heads, past tokens, dim] for each layer's keys, then values."""
+    layers: list[Any] = list(our_layers(cache))
+    past = []
+    for layer in layers:
+        layer.keys, layer.values = (
+            layer.keys.detach().requires_grad_(),
+            layer.values.detach().requires_grad_(),
+        )
+        past += [layer.keys, layer.values]
+        if engine.device.type == "cpu":  # elsewhere a backward pass is quick, and has threads of its own
+            layer.keys.register_hook(lambda _: watch(_PROGRESS))
+    try:
+        with watching_layers(engine, watch, _PROGRESS):
+            logits = call_model(engine.model, tokens[None], cache, logits_to_keep=len(tokens))
+        probabilities = logits.detach().float().softmax(-1)
+        probes = [
+            torch.autograd.grad(
+                logits,
+                past,
+                _fisher_probe(probabilities, generator).to(logits.dtype),
+                retain_graph=probe < PROBES - 1,
+                materialize_grads=True,
+            )
+            for probe in range(PROBES)
+        ]
+    except RuntimeError as error:
+        raise InputError(
+            f"Tuning needs gradients, and this model gave none ({first_line(error)}). "
+            "Use `kvlens sweep` to choose among uniform specs."
+        ) from error
+    for layer in layers:
+        layer.keys, layer.values = layer.keys.detach(), layer.values.detach()
+    return [torch.cat(of_one_tensor).float() for of_one_tensor in zip(*probes, strict=True)]
+
+
+def _fisher_probe(probabilities: Tensor, generator: torch.Generator) -> Tensor:
+    """Its covariance is diag(p) - pp'. So is that of a sampled token's gradient, which is far noisier."""
+    signs = (
+        torch.empty(probabilities.shape, dtype=torch.float32).bernoulli_(generator=generator).mul_(2).sub_(1)
+    )
+    noise = probabilities.sqrt() * signs.to(probabilities.device)
+    return noise - probabilities * noise.sum(-1, keepdim=True)

@@ -1,0 +1,41 @@
+"""Prompts as texts of one length: some to tune on, and others for the figures."""
+
+import random
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from kvlens.errors import InputError
+from kvlens.inputs.promptsets import shipped_passages
+from kvlens.runs.tune import FEWEST_TEXTS, TuneSettings
+
+Texts = list[list[int]]
+_MOST_CHARACTERS_A_TOKEN = 32  # the rest of a very long prompt is not even tokenized
+
+
+def split_texts(tokenizer: Any, settings: TuneSettings) -> tuple[Texts, Texts]:
+    """No prompt is in both halves, even one that was given twice."""
+    prompts = list(dict.fromkeys(shipped_passages() if settings.prompts is None else settings.prompts))
+    rng = random.Random(settings.seed)
+    rng.shuffle(prompts)
+    length = settings.prompt_tokens + settings.scored_tokens + 1
+    texts = list(islice(_distinct_texts(tokenizer, prompts, length), settings.texts))
+    if len(texts) < FEWEST_TEXTS:
+        raise InputError(
+            f"The prompts make {len(texts)} different texts of {length:,} tokens, and tuning needs "
+            f"{FEWEST_TEXTS}. Give more prompts, or use fewer prompt tokens."
+        )
+    return texts[::2], texts[1::2]
+
+
+def _distinct_texts(tokenizer: Any, prompts: list[str], length: int) -> Iterator[list[int]]:
+    """A long prompt is cut, and short ones are joined."""
+    seen, joined = set(), ""
+    for prompt in prompts:
+        joined = f"{joined}\n\n{prompt}".lstrip("\n")[: _MOST_CHARACTERS_A_TOKEN * length]
+        token_ids = tuple(tokenizer(joined, verbose=False)["input_ids"][:length])
+        if len(token_ids) == length and token_ids not in seen:
+            seen.add(token_ids)
+            yield list(token_ids)
+        if len(token_ids) == length or len(joined) == _MOST_CHARACTERS_A_TOKEN * length:
+            joined = ""

@@ -1,0 +1,112 @@
+"""What a lesson says of a run. It asserts only what that run bears out."""
+
+from collections.abc import Sequence
+
+from kvlens.lessons.files import Bars, Finding, Lesson, paragraphs
+from kvlens.lessons.reading import Reading
+from kvlens.report.document import Block, Chart, Report, Table, Text
+from kvlens.report.labels import REFERENCE_COLOUR, lane_colour, plot_text
+from kvlens.report.runs import report_of
+from kvlens.runs import Run
+
+_WAITING = {
+    "running": "The explanation appears when the run is done. Meanwhile, this is the raw result.",
+    "stopped": "The run was stopped, so there is nothing to explain. Run it again, or show the recorded run.",
+}
+
+
+def lesson_report(lesson: Lesson, run: Run, prediction: int | None = None) -> Report:
+    """`prediction` is the index of the student's choice."""
+    own = report_of(run)
+    if run.status != "done":
+        return Report(own.title, [Text(_WAITING[run.status]), *own.blocks], own.records)
+    reading, charts = Reading(lesson, run), _charts(own)
+    title, outcome = _verdict(lesson, reading, prediction)
+    blocks: list[Block] = [Text(outcome)]
+    for finding in lesson.findings:
+        blocks += _explanation(finding, reading)
+        if finding.table:
+            headers, *rows = ([*map(reading.fill, row)] for row in finding.table)
+            blocks.append(Table(headers, rows))
+        blocks += [_bar_chart(lesson, bars, reading) for bars in finding.charts]
+        blocks += [charts[name] for name in finding.run_charts if name in charts]
+    blocks += _titled(paragraphs(lesson.next_step), "Try it yourself")
+    return Report(title, blocks, own.records)
+
+
+def unmet(lesson: Lesson, run: Run, timed: bool = True) -> list[str]:
+    """What the lesson counts on and this run does not give. Claims about speed count only if `timed`."""
+    reading, charts = Reading(lesson, run), _charts(report_of(run))
+    claims = [*lesson.usual.right_if, *(claim for finding in lesson.findings for claim in finding.claims)]
+    checked = [claim for claim in dict.fromkeys(claims) if timed or not reading.is_timed(claim)]
+    wanted = [name for finding in lesson.findings for name in finding.run_charts]
+    return [
+        *(f"a figure for {name}" for name, value in reading.values.items() if value is None),
+        *(f"a chart titled {name}" for name in wanted if name not in charts),
+        *(reading.spelled_out(claim) for claim in checked if not reading.holds(claim)),
+    ]
+
+
+def _charts(report: Report) -> dict[str, Chart]:
+    return {block.title: block for block in report.blocks if isinstance(block, Chart)}
+
+
+def _verdict(lesson: Lesson, reading: Reading, prediction: int | None) -> tuple[str, str]:
+    right = [choice for choice in lesson.choices if all(map(reading.holds, choice.right_if))]
+    outcome = f"This run's answer: {right[0].text}" if right else "None of the choices describes this run."
+    if lesson.usual not in right:
+        outcome += f" The lesson expects another: {lesson.usual.text}"
+    if prediction is None:
+        return "What happened", outcome
+    predicted = lesson.choices[prediction]
+    if predicted in right:
+        return "Your prediction held", outcome
+    return "It turned out otherwise", f"You predicted: {predicted.text} {outcome}"
+
+
+def _explanation(finding: Finding, reading: Reading) -> list[Block]:
+    failed = [reading.spelled_out(claim) for claim in finding.claims if not reading.holds(claim)]
+    failed += [f"a figure for {name}" for name in reading.lacks(f"{finding.title} {finding.text}")]
+    if not failed:
+        return _titled([*map(reading.fill, paragraphs(finding.text))], reading.fill(finding.title))
+    text = "This run does not bear out what the lesson says here, so that part is left out."
+    if any(reading.is_timed(claim) and not reading.holds(claim) for claim in finding.claims):
+        text += " Speeds depend on the machine, and on what else it is doing."
+    return [
+        Text(f"{text} The recorded run shows the usual result.", "Not as usual in this run"),
+        Text(f"Expected: {'; '.join(failed)}.", aside=True),
+    ]
+
+
+def _titled(texts: Sequence[str], title: str) -> list[Block]:
+    return [Text(text, "" if number else title) for number, text in enumerate(texts)]
+
+
+def _bar_chart(lesson: Lesson, chart: Bars, reading: Reading) -> Chart:
+    bars = {label: name for label, name in chart.bars.items() if isinstance(reading.values[name], float)}
+    sizes = [reading.values[name] for name in bars.values()]
+    trace = {
+        "type": "bar",
+        "orientation": "h",
+        "y": [plot_text(label) for label in bars],
+        "x": sizes,
+        "text": [reading.written(name) for name in bars.values()],
+        "textposition": "outside",
+        "cliponaxis": False,
+        "hoverinfo": "skip",
+        "marker": {"color": [_colour(lesson, name) for name in bars.values()]},
+    }
+    xaxis = {"type": "log", "dtick": 1, "tickformat": "~g"} if chart.log else {"visible": False}
+    layout = {
+        "xaxis": xaxis,
+        "yaxis": {"type": "category", "autorange": "reversed", "ticksuffix": " "},
+        "margin": {"r": 70, "b": 24 if chart.log else 4},
+    }
+    return Chart({"data": [trace], "layout": layout}, chart.title, chart.key, 40 + 32 * len(bars))
+
+
+def _colour(lesson: Lesson, figure: str) -> str:
+    """That of the lane which the figure is of, as in the run's own charts."""
+    path, caches = lesson.figures[figure].of, lesson.settings.get("caches", [])
+    found = (position for position, cache in enumerate(caches, 1) if f"[{cache}]" in path)
+    return lane_colour(position) if (position := next(found, 0)) else REFERENCE_COLOUR

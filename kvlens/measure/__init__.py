@@ -1,0 +1,1 @@
+"""Divergence, scoring, timing, sizes and statistics, shared by the kinds of run."""

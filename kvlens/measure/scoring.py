@@ -1,0 +1,133 @@
+"""Scoring a cache on a given text, against the reference and through the cache as decoding uses it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from transformers.cache_utils import Cache
+
+from kvlens.caches import CacheSpec, check_cache, parse_spec
+from kvlens.caches.backend import Workload
+from kvlens.caches.feeding import chunks_as_decoded
+from kvlens.caches.layer import our_layers
+from kvlens.caches.size import attention_bytes
+from kvlens.engines import Prefill, TransformersEngine
+from kvlens.engines.weights import for_few_tokens
+from kvlens.errors import InputError
+from kvlens.measure.divergence import kl_divergence, log_probabilities
+from kvlens.runs import Progress, Watch, ignore
+
+FULL = parse_spec("full")
+ROWS_AT_A_TIME = 4  # of float64 distributions, so that their temporaries stay in the processor's cache
+
+
+@dataclass(frozen=True)
+class Reference:
+    """One text under the `full` cache. Scored token i is predicted after feeding token `prefix + i`,
+    so the prediction that the prefill makes, which says nothing about a cache, is left out."""
+
+    prefill: Prefill
+    fed: Tensor  # [scored]
+    targets: Tensor  # [scored], the true next tokens
+    log_probs: Tensor  # [scored, vocabulary], float64
+    likeliest: Tensor  # [scored]
+    cache_bytes: int
+
+    @property
+    def log_prob(self) -> NDArray[np.float64]:
+        """Of each true next token, as a new array."""
+        return self.log_probs.gather(1, self.targets[:, None])[:, 0].numpy()
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The arrays have an entry for each scored token."""
+
+    kl: NDArray[np.float64]  # KL(reference || cache), nats
+    log_prob: NDArray[np.float64]  # of the true next token
+    probability_change: NDArray[np.float64]  # of the true next token
+    agrees: NDArray[np.bool_]  # on the likeliest token
+    tokens_reading_codes: int  # scored while the cache held any quantized token
+    cache_bytes: int  # after the last token, without a hybrid model's recurrent state
+    bits_per_value: float
+
+
+def read_reference(
+    engine: TransformersEngine, token_ids: Sequence[int], prefix: int, watch: Watch = ignore
+) -> Reference:
+    """Prefill `prefix` tokens exactly, and score the `len(token_ids) - prefix - 1` that follow the next."""
+    if not 0 < prefix < len(token_ids) - 1:
+        raise InputError(f"A text of {len(token_ids)} tokens leaves none to score after {prefix}. Use more.")
+    prefill = engine.prefill(list(token_ids[:prefix]), watch)
+    fed, targets = torch.tensor(token_ids[prefix:-1]), torch.tensor(token_ids[prefix + 1 :])
+    cache = engine.fill_cache(FULL, prefill, watch)
+    log_probs = torch.empty(len(fed), len(prefill.logits), dtype=torch.float64)
+    try:
+        for rows, block, _ in _distributions(engine, fed, cache, watch):
+            log_probs[rows] = block
+    except FloatingPointError as error:
+        raise InputError(f"Before any cache was used, {error}. Check the model's weights.") from error
+    return Reference(
+        prefill,
+        fed,
+        targets,
+        log_probs,
+        torch.from_numpy(log_probs.numpy().argmax(-1)),
+        attention_bytes(cache),
+    )
+
+
+def score(engine: TransformersEngine, reference: Reference, spec: CacheSpec, watch: Watch = ignore) -> Scores:
+    """Raises InputError if the spec does not suit the model or these lengths."""
+    prefix, count = len(reference.prefill.token_ids), len(reference.fed)
+    kl, log_prob, agrees = np.zeros(count), reference.log_prob, np.ones(count, dtype=bool)
+    reading, held = 0, reference.cache_bytes
+    if spec != FULL:
+        check_cache(spec, engine.geometry, Workload(1, prefix, count), engine.model)
+        cache = engine.fill_cache(spec, reference.prefill, watch)
+        for rows, block, read_codes in _distributions(engine, reference.fed, cache, watch):
+            kl[rows] = kl_divergence(reference.log_probs[rows], block).numpy()
+            log_prob[rows] = block.gather(1, reference.targets[rows, None])[:, 0].numpy()
+            agrees[rows] = block.numpy().argmax(-1) == reference.likeliest[rows].numpy()
+            reading += len(block) * read_codes
+        held = attention_bytes(cache)
+    return Scores(
+        kl=kl,
+        log_prob=log_prob,
+        probability_change=np.exp(log_prob) - np.exp(reference.log_prob),
+        agrees=agrees,
+        tokens_reading_codes=reading,
+        cache_bytes=held,
+        bits_per_value=8 * held / engine.geometry.values_cached(prefix + count),
+    )
+
+
+def _distributions(
+    engine: TransformersEngine, fed: Tensor, cache: Cache, watch: Watch
+) -> Iterator[tuple[slice, Tensor, bool]]:
+    """Some rows, their log-probabilities, and whether the cache held codes when they were computed."""
+    passes, done = chunks_as_decoded(engine.model, fed[None].to(engine.device), cache), 0
+    if engine.dtype == torch.float32:  # for many queries the model's own attention is faster
+        for layer in our_layers(cache):
+            layer.connect(None)
+    while done < len(fed):
+        read_codes = any(layer.quantized_tokens for layer in our_layers(cache))
+        with watching_layers(engine, watch, Progress("Scoring", done / len(fed))), for_few_tokens():
+            logits = next(passes)[0].cpu()
+        for block in logits.split(ROWS_AT_A_TIME):
+            yield slice(done, done + len(block)), log_probabilities(block), read_codes
+            done += len(block)
+
+
+@contextmanager
+def watching_layers(engine: TransformersEngine, watch: Watch, progress: Progress) -> Iterator[None]:
+    """Gives Stop its chance before each of the model's layers."""
+    stacks = (module for module in engine.model.modules() if isinstance(module, nn.ModuleList))
+    with ExitStack() as hooks:
+        for layer in next(stacks, []):
+            hooks.enter_context(layer.register_forward_pre_hook(lambda *_: watch(progress)))
+        yield

@@ -1,0 +1,65 @@
+"""A cache's size as a function of length and batch, and how far each can go in a given room."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+from kvlens.caches import CacheSpec, predict_bytes
+from kvlens.caches.backend import Backend
+from kvlens.geometry import Geometry, LayerShape
+from kvlens.runs.plan import MAX_COUNT, Term
+
+# `packed` shrinks each time that it quantizes a group of exact tokens, at least once in so many.
+SAWTOOTH_TOKENS = 256
+
+
+class Sizer:
+    def __init__(self, spec: CacheSpec, geometry: Geometry, itemsize: int, state_bytes: int) -> None:
+        self.spec, self.itemsize, self.state_bytes = spec, itemsize, state_bytes
+        alike: dict[tuple[Backend, LayerShape], list[LayerShape]] = defaultdict(list)
+        for shape in geometry.attention_layers:
+            alike[spec.for_layer(shape.index), replace(shape, index=0)].append(shape)
+        # The searches ask thousands of times, so one layer stands for all that are like it.
+        self._kinds = [
+            (len(shapes), replace(geometry, attention_layers=(shapes[0],))) for shapes in alike.values()
+        ]
+        self._windows = {shape.window for shape in geometry.attention_layers if shape.window}
+
+    def cache_bytes(self, tokens: int, batch: int) -> int:
+        return batch * self.state_bytes + sum(
+            count * predict_bytes(self.spec, one, tokens, batch, self.itemsize) for count, one in self._kinds
+        )
+
+    def terms(self, tokens: int, batch: int) -> Iterator[Term]:
+        for count, one in self._kinds:
+            shape = one.attention_layers[0]
+            backend = self.spec.for_layer(shape.index)
+            key_bits, value_bits = backend.stored_bits(self.itemsize)
+            yield Term(
+                layers=count,
+                kv_heads=shape.kv_heads,
+                key_dim=shape.key_dim,
+                value_dim=shape.value_dim,
+                window=shape.window,
+                tokens=shape.tokens_needed(tokens),
+                key_bits=key_bits,
+                value_bits=value_bits,
+                cache_bytes=count * predict_bytes(self.spec, one, tokens, batch, self.itemsize),
+            )
+
+    def largest_batch(self, tokens: int, room: int) -> int:
+        return bisect_right(range(1, MAX_COUNT + 1), room, key=lambda batch: self.cache_bytes(tokens, batch))
+
+    def longest_context(self, batch: int, room: int, limit: int) -> int:
+        """The most tokens, up to `limit`, such that every shorter length fits too, since a text grows."""
+        longest = bisect_right(range(1, limit + 1), room, key=lambda tokens: self.cache_bytes(tokens, batch))
+        while (peak := self._overflow_below(longest, batch, room)) is not None:
+            longest = peak - 1
+        return longest
+
+    def _overflow_below(self, tokens: int, batch: int, room: int) -> int | None:
+        """A size can be higher than at `tokens` only just before it, or just before a window filled."""
+        ends = {tokens, *(window for window in self._windows if window < tokens)}
+        lengths = sorted({length for end in ends for length in range(max(1, end - SAWTOOTH_TOKENS), end + 1)})
+        return next((length for length in lengths if self.cache_bytes(length, batch) > room), None)

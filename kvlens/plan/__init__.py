@@ -1,0 +1,1 @@
+"""Will it fit? Arithmetic on a config: no weights are read."""

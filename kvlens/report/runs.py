@@ -1,0 +1,36 @@
+"""The report of a run of any kind."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from kvlens.errors import InputError
+from kvlens.report.document import Report
+from kvlens.runs import Run
+
+
+def report_of(run: Run) -> Report:
+    from kvlens.kinds import KINDS  # whose reports are built from the parts beside this module
+
+    return KINDS[run.kind].report(run)
+
+
+def provenance(run: Run) -> str:
+    """Where the figures come from. Timings mean nothing without it."""
+    where = run.environment
+    state = {"running": ", still running", "stopped": ", stopped early", "done": ""}[run.status]
+    return (
+        f"Measured on {where.hardware} ({where.threads} threads, {where.dtype}, {where.engine} engine) "
+        f"on {run.created:%Y-%m-%d}{state}."
+    )
+
+
+@contextmanager
+def drawing_saved(run: Run, file_name: str) -> Iterator[None]:
+    """An edited file can pass validation and still make no sense as a whole."""
+    try:
+        run.to_json()  # refuses half a surrogate pair, which no page can be sent
+        yield
+    except InputError:
+        raise
+    except (ArithmeticError, LookupError, ValueError) as error:
+        raise InputError(f"{file_name} holds figures or text that no run can have. Save it again.") from error
