@@ -3,13 +3,11 @@
 import gc
 import os
 import secrets
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import gradio as gr
 import torch
-from gradio.context import LocalContext
 from starlette.middleware import Middleware
 from starlette.responses import Response
 from starlette.routing import Route
@@ -25,37 +23,25 @@ from .compare import api
 from .compare import tab as compare
 from .decide import tab as decide
 from .learn import tab as learn
-from .shell import charts, limits, theme, zerogpu
+from .shell import charts, gradio_private, limits, theme, zerogpu
 from .shell.first_script import FirstScript
 from .shell.host import addresses_to_join, is_local, on_space
 from .shell.services import Services
 
-QUEUE_POLL_SECONDS = 0.05
 UPLOAD_SECONDS = 3600
-MOST_PAGES = 200  # whose runs are remembered; Gradio would keep 10,000
 HANDLERS_AT_ONCE = 8  # they only start work, or draw
 # Gradio would serve any upload to whoever names it. The page needs no file from there.
 _NO_FILES = Route("/gradio_api/file{name:path}", Response(status_code=403))
-_MASTHEAD = """
-<header class="masthead">
-  <h1>KV Lens</h1>
-  <p>A language model keeps a <b>key</b> and a <b>value</b> for every token it has read, so that it need
-  not compute them again; this <b>KV cache</b> grows with the text, and storing it in fewer bits saves
-  memory at a price that you can watch here.</p>
-</header>
-"""
 
 
 def build(services: Services) -> gr.Blocks:
-    # Gradio would sum up its last 10,000 events with pandas after each one, while a lane is being timed.
-    os.environ.setdefault("GRADIO_ANALYTICS_CACHE_FREQUENCY", str(sys.maxsize))
     with gr.Blocks(
         title="KV Lens",
         analytics_enabled=False,
         fill_width=True,
         delete_cache=(UPLOAD_SECONDS, UPLOAD_SECONDS),
     ) as page:
-        theme.panel(_MASTHEAD)
+        theme.panel(theme.HTML.masthead())
         with gr.Tabs(elem_id="pages") as pages:
             with gr.Tab("Compare", id="compare"):
                 compare.CompareTab(services)
@@ -67,22 +53,14 @@ def build(services: Services) -> gr.Blocks:
         api.lay_out(services)
         page.load(_first_tab, None, pages, **theme.QUIET)
         page.unload(services.leave)
-        page.unload(_shrink_closed_page)
+        page.unload(gradio_private.shrink_closed_page)
     page.queue(default_concurrency_limit=HANDLERS_AT_ONCE)
-    # Gradio polls its queue every millisecond, and each poll takes a core and the GIL from the decoding.
-    page._queue.sleep_when_free = page._queue.progress_update_sleep_when_free = QUEUE_POLL_SECONDS
+    gradio_private.spare_the_processor(page)
     return page
 
 
 def _first_tab(request: gr.Request) -> object:
     return gr.update(selected="learn") if "lesson" in request.query_params else gr.skip()
-
-
-def _shrink_closed_page(request: gr.Request) -> None:
-    """Gradio keeps a megabyte of layout for each page, for deep links, which the app does not use. The
-    page's runs stay, since a closed connection may be a laptop that will wake again."""
-    if (page := LocalContext.blocks.get()) and request.session_hash:
-        page.state_holder[request.session_hash].config_values.clear()
 
 
 def launch(
@@ -126,7 +104,7 @@ def launch(
             "middleware": [Middleware(FirstScript, theme.static_text("calm.js"))],
         },
         max_file_size=limits.MAX_UPLOAD if local else limits.PUBLIC_UPLOAD,
-        state_session_capacity=MOST_PAGES,
+        state_session_capacity=limits.MOST_PAGES,
         run_history=False,
         enable_monitoring=False,
         footer_links=["api"],

@@ -316,7 +316,7 @@ def test_without_the_extra_the_install_line_is_shown(cli, tiny_folder, tmp_path,
     monkeypatch.setattr(onnx_cache, "find_spec", lambda name: None)
     monkeypatch.setattr(lane_controls, "_reasons", lane_controls._reasons.__wrapped__)
     assert "onnx" not in lane_controls._offered_lanes()
-    assert re.search(r"<s>onnx</s> .*pip install &quot;\.\[onnx\]", lane_controls.unavailable_backends())
+    assert re.search(r"<s>onnx</s> .*pip install &#34;\.\[onnx\]", lane_controls.unavailable_backends())
     for arguments in (
         ["export-onnx", "--out", tmp_path],
         ["compare", "--prompt", "Hi", "--cache", "onnx", "--engine", "transformers"],

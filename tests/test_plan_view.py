@@ -62,7 +62,7 @@ def test_settings_are_checked_on_the_server():
         ({"Batch": 10**12}, "batch"),
         ({"Caches to plan": []}, "Choose from 1 to"),
         ({"Caches to plan": ["half"] * 50}, "Choose from 1 to"),
-        ({"Memory": MARKUP}, "Cannot read the device memory &#x27;&lt;img"),
+        ({"Memory": MARKUP}, "Cannot read the device memory &#39;&lt;img"),
     ]:
         assert cause in form.shown(changes)
 

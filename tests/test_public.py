@@ -126,7 +126,7 @@ def test_an_upload_is_never_served_again_and_a_large_one_is_refused(server):
 
 def test_a_page_has_a_few_jobs_at_most_and_they_end_when_it_closes(monkeypatch):
     services, page = Services(local=False), SimpleNamespace(session_hash="page")
-    monkeypatch.setattr("components.shell.services.LocalContext.request", {None: page})
+    monkeypatch.setattr("components.shell.gradio_private.LocalContext.request", {None: page})
     task = comparison(services, services.models[0].id, "Hi", ["half"])
 
     def endless(watch):

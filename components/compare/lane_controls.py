@@ -1,7 +1,6 @@
 """The controls that make one cache spec. Every menu follows from the backend registry."""
 
 from functools import cache
-from html import escape
 from typing import Any
 
 import gradio as gr
@@ -10,14 +9,14 @@ from kvlens.caches import BACKENDS, unavailable_reason
 from kvlens.caches.registry import LANES
 from kvlens.caches.spec import parse_lane
 from kvlens.errors import InputError
-from kvlens.report.labels import lane_colour
 
-from ..shell.theme import QUIET, panel
+from ..shell.theme import HTML, QUIET, panel, template
 from ..shell.values import Values
 
 OFF = "none"
 DEFAULT = "default"  # leaves an option out of the spec, since its default may depend on the width
 _NUMBERS = {"group": "Group", "residual": "Residual", "window": "Window", "sinks": "Sinks"}
+_HTML = template("lanes")
 _MENUS = {"axis_key": "Key axis", "axis_value": "Value axis"}
 
 
@@ -36,11 +35,7 @@ def _offered_lanes() -> list[str]:
 
 def unavailable_backends() -> str:
     """Gradio's menus cannot grey out a choice, so those backends stand below them, with the fix."""
-    return "".join(
-        f'<p class="unavailable"><s>{escape(name)}</s> {escape(reason)}</p>'
-        for name, reason in _reasons().items()
-        if reason
-    )
+    return _HTML.unavailable(_reasons())
 
 
 class LaneControls:
@@ -50,7 +45,7 @@ class LaneControls:
         self._offered = _offered_lanes() if local else offered_backends()
         self._first = backend if backend in _offered_lanes() else OFF
         with gr.Row(elem_classes="lane-row"):
-            panel(self._swatch(), elem_classes="lane-swatch")
+            panel(HTML.swatch(position), elem_classes="lane-swatch")
             self.backend = gr.Dropdown(
                 [OFF, *self._offered],
                 value=self._first,
@@ -140,12 +135,11 @@ class LaneControls:
         """How each of the Advanced controls looks for this backend."""
         backend = LANES.get(name)
         options = backend.options() if backend else {}
-        summary = f"<b>{escape(name)}</b> {escape(backend.summary)}" if backend else ""
         others = [f"{option}=" for option in options if option not in _NUMBERS | _MENUS]
         widths = sorted(backend.widths, reverse=True) if backend else []
         shown: dict[str, dict[str, Any]] = {
             "box": {"visible": backend is not None},
-            "heading": {"value": f'<p class="lane-summary">{self._swatch()} {summary}</p>'},
+            "heading": {"value": _HTML.summary(self.position, name, backend)},
             "more": {
                 "value": "",
                 "visible": backend is not None and not backend.runtime,
@@ -173,9 +167,6 @@ class LaneControls:
                 "choices": [DEFAULT, *map(str, choices)],
             }
         return shown
-
-    def _swatch(self) -> str:
-        return f'<span class="swatch" style="--lane:{lane_colour(self.position)}"></span>'
 
 
 def takes_scales(name: str) -> bool:

@@ -11,15 +11,13 @@ from kvlens.runner import Task
 from kvlens.runs.bench import DEFAULT_CACHES, MOST_ROWS, BenchSettings, BenchWorkload
 from kvlens.runs.plan import parse_size
 
-from ..shell.limits import PUBLIC_BUCKET
+from ..shell import limits
 from ..shell.menus import ModelMenu, cache_menu
 from ..shell.run_view import RunView
 from ..shell.services import Services
 from ..shell.theme import QUIET
 from ..shell.values import Values
 
-PUBLIC_CACHES, PUBLIC_ROWS = 4, 16
-PUBLIC_BATCH, PUBLIC_HELD, PUBLIC_TOKENS, PUBLIC_STEPS = 32, 4096, 80_000, 4000
 USUAL_PROBES = 3  # of a search for the largest batch
 _INTRODUCTION = (
     "How fast is each cache, and how much memory does it take, as prompts get longer and more of them run "
@@ -62,7 +60,7 @@ class BenchView:
         services, caches = self._services, values[self.caches] or []
         if not caches:
             raise InputError("No cache is chosen. Choose at least one.")
-        services.check_limit("caches in a bench", len(caches), PUBLIC_CACHES)
+        services.check_limit("caches in a bench", len(caches), limits.BENCH_CACHES)
         chunk, bucket, memory = (
             str(values[box] or "").strip() for box in (self.chunk, self.bucket, self.memory)
         )
@@ -108,16 +106,16 @@ def within_limits(services: Services, settings: BenchSettings) -> BenchSettings:
     """A public server's limits. They also end a search for the largest batch."""
     workloads, passes = settings.workloads, settings.repeats + 1
     if settings.max_batch:
-        most = max(1, min(PUBLIC_BATCH, PUBLIC_HELD // max(each.context for each in workloads)))
+        most = max(1, min(limits.BENCH_BATCH, limits.BENCH_HELD // max(each.context for each in workloads)))
         settings = settings.model_copy(update={"batch_limit": most})
         workloads, passes = [each.with_batch(most) for each in workloads], passes + USUAL_PROBES
     lanes = len(settings.caches) * (1 + settings.reuse_cache) * (1 + len(settings.bucket_size))
     held = [each.batch * each.context for each in workloads]
     steps = sum(each.output + each.input // (settings.chunk or each.input) for each in workloads)
-    services.check_limit("rows in a bench", lanes * len(workloads), PUBLIC_ROWS)
-    services.check_limit("sequences in a batch", max(each.batch for each in workloads), PUBLIC_BATCH)
-    services.check_limit("tokens in a workload", max(held), PUBLIC_HELD)
-    services.check_limit("tokens in a bucket", max(settings.bucket_size, default=0), PUBLIC_BUCKET)
-    services.check_limit("tokens in all passes", lanes * passes * sum(held), PUBLIC_TOKENS)
-    services.check_limit("steps in all passes", lanes * passes * steps, PUBLIC_STEPS)
+    services.check_limit("rows in a bench", lanes * len(workloads), limits.BENCH_ROWS)
+    services.check_limit("sequences in a batch", max(each.batch for each in workloads), limits.BENCH_BATCH)
+    services.check_limit("tokens in a workload", max(held), limits.BENCH_HELD)
+    services.check_limit("tokens in a bucket", max(settings.bucket_size, default=0), limits.PUBLIC_BUCKET)
+    services.check_limit("tokens in all passes", lanes * passes * sum(held), limits.BENCH_TOKENS)
+    services.check_limit("steps in all passes", lanes * passes * steps, limits.BENCH_STEPS)
     return settings

@@ -6,12 +6,12 @@ from kvlens.experiments.recall import recall
 from kvlens.runner import Task
 from kvlens.runs.recall import DEFAULT_CACHES, DEFAULT_DEPTHS, DEFAULT_LENGTHS, DEFAULT_TEXTS, RecallSettings
 
+from ..shell import limits
 from ..shell.menus import ModelMenu, cache_menu
 from ..shell.run_view import RunView
 from ..shell.services import Services
 from ..shell.values import Values
 
-PUBLIC_CACHES, PUBLIC_LENGTH, PUBLIC_TOKENS, PUBLIC_FACTS = 4, 2048, 8192, 40
 _INTRODUCTION = (
     "A cache can write fluent text and still lose the one number that you needed. Recall hides facts at "
     "several depths of long texts, among others like them, and asks for each through every cache. The "
@@ -42,7 +42,7 @@ class RecallView:
 
     def order(self, values: Values) -> Task:
         services, caches = self._services, values[self.caches] or []
-        services.check_limit("caches in a recall test", len(caches), PUBLIC_CACHES)
+        services.check_limit("caches in a recall test", len(caches), limits.RECALL_CACHES)
         settings = RecallSettings.model_validate(
             {
                 "model": self.model.chosen(values),
@@ -56,9 +56,11 @@ class RecallView:
             }
         )
         lengths = settings.lengths or DEFAULT_LENGTHS
-        services.check_limit("tokens in a text", max(lengths), PUBLIC_LENGTH)
-        services.check_limit("tokens in all texts", settings.texts * sum(lengths), PUBLIC_TOKENS)
-        services.check_limit("facts", settings.texts * len(lengths) * len(settings.depths), PUBLIC_FACTS)
+        services.check_limit("tokens in a text", max(lengths), limits.RECALL_LENGTH)
+        services.check_limit("tokens in all texts", settings.texts * sum(lengths), limits.RECALL_TOKENS)
+        services.check_limit(
+            "facts", settings.texts * len(lengths) * len(settings.depths), limits.RECALL_FACTS
+        )
         return Task(recall, settings, shared=True, long=True)
 
 

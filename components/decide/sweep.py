@@ -12,16 +12,13 @@ from kvlens.folders import cache_folder
 from kvlens.runner import Task
 from kvlens.runs.sweep import KL_LIMIT, PROMPT_TOKENS, SCORED_TOKENS, USUAL_PROMPTS, SweepRun, SweepSettings
 
+from ..shell import limits
 from ..shell.menus import ModelMenu, cache_menu
 from ..shell.run_view import RunView, Visit
 from ..shell.services import Services
 from ..shell.theme import QUIET
 from ..shell.values import Values
 from .prompt_upload import PromptUpload
-
-PUBLIC_PROMPT_TOKENS, PUBLIC_SCORED_TOKENS = 1024, 256
-PUBLIC_CACHES, PUBLIC_PROMPTS = 40, 16
-PUBLIC_TOKENS = 100_000  # caches × prompts × tokens; the default sweep just fits
 
 _INTRODUCTION = (
     "One text is an anecdote. A sweep feeds the same prompts through every cache, measures how far each "
@@ -71,7 +68,7 @@ class SweepView:
 
     def _order(self, values: Values) -> Task:
         services, upload = self._services, values[self._own.upload]
-        services.check_limit("caches in a sweep", len(values[self._caches] or []), PUBLIC_CACHES)
+        services.check_limit("caches in a sweep", len(values[self._caches] or []), limits.SWEEP_CACHES)
         settings = SweepSettings(
             model=self._model.chosen(values),
             caches=[services.allowed_spec(spec) for spec in values[self._caches] or []],
@@ -90,12 +87,12 @@ class SweepView:
             engine=services.engine,
         )
         caches, count = len(caches_of(settings)), settings.count or 0
-        services.check_limit("caches in a sweep", caches, PUBLIC_CACHES)
-        services.check_limit("prompts in a sweep", count, PUBLIC_PROMPTS)
-        services.check_limit("prefilled tokens", settings.prompt_tokens, PUBLIC_PROMPT_TOKENS)
-        services.check_limit("scored tokens", settings.scored_tokens, PUBLIC_SCORED_TOKENS)
+        services.check_limit("caches in a sweep", caches, limits.SWEEP_CACHES)
+        services.check_limit("prompts in a sweep", count, limits.SWEEP_PROMPTS)
+        services.check_limit("prefilled tokens", settings.prompt_tokens, limits.SWEEP_PROMPT_TOKENS)
+        services.check_limit("scored tokens", settings.scored_tokens, limits.SWEEP_SCORED_TOKENS)
         work = caches * count * (settings.prompt_tokens + settings.scored_tokens)
-        services.check_limit("tokens over all caches and prompts", work, PUBLIC_TOKENS)
+        services.check_limit("tokens over all caches and prompts", work, limits.SWEEP_TOKENS)
         return Task(sweep, settings, shared=upload is None, long=True)
 
     def _recommend_again(self, visit: Visit, limit: float) -> Any:

@@ -17,6 +17,7 @@ from kvlens.runs.tune import (
     TuneSettings,
 )
 
+from ..shell import limits
 from ..shell.menus import ModelMenu
 from ..shell.run_view import RunView
 from ..shell.services import Services
@@ -24,7 +25,6 @@ from ..shell.theme import QUIET
 from ..shell.values import Values
 from .prompt_upload import PromptUpload
 
-PUBLIC_TEXTS, PUBLIC_PROMPT_TOKENS, PUBLIC_SCORED_TOKENS = 12, 1024, 160
 # The setting, its name in the menu, and an example.
 _GOALS = (
     ("like", "The bytes of a spec", DEFAULT_LIKE),
@@ -94,9 +94,9 @@ class TuneView:
                 "engine": services.engine,
             }
         )
-        services.check_limit("texts to tune on", settings.texts, PUBLIC_TEXTS)
-        services.check_limit("prompt tokens in a text", settings.prompt_tokens, PUBLIC_PROMPT_TOKENS)
-        services.check_limit("scored tokens in a text", settings.scored_tokens, PUBLIC_SCORED_TOKENS)
+        services.check_limit("texts to tune on", settings.texts, limits.TUNE_TEXTS)
+        services.check_limit("prompt tokens in a text", settings.prompt_tokens, limits.TUNE_PROMPT_TOKENS)
+        services.check_limit("scored tokens in a text", settings.scored_tokens, limits.TUNE_SCORED_TOKENS)
         return Task(tune, settings, shared=settings.prompts is None, long=True)
 
 

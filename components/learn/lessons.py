@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import dataclass
-from html import escape
 
 import gradio as gr
 
@@ -13,12 +12,12 @@ from kvlens.lessons.running import recorded_run, runnable_shelf, settings_of
 from kvlens.report.document import Report
 from kvlens.runner import JobState, Task
 
-from ..shell import links, notices
+from ..shell import gradio_private, links, notices
 from ..shell.job_view import JobView
 from ..shell.run_view import RunView, Updates, Visit
 from ..shell.services import Services
 from ..shell.streaming import Frame
-from ..shell.theme import QUIET, panel
+from ..shell.theme import QUIET, panel, template
 from ..shell.values import Values
 
 RECORDED = "Show the recorded run"
@@ -29,6 +28,7 @@ _HINT = """
 read what it did.</p>
 """
 _NO_REPORT = '{"html":"","figures":[]}'
+_brief = template("lesson", paragraphs=paragraphs).brief
 _log = logging.getLogger(__name__)
 
 
@@ -100,8 +100,9 @@ class LessonView(RunView):
         self._picker.change(
             self._turn_to, [self.visit, self._picker], turned, trigger_mode="always_last", **QUIET
         )
-        assert gr.context.Context.root_block is not None
-        gr.context.Context.root_block.load(self._named_in_address, None, [self._picker, self.notice], **QUIET)
+        gradio_private.page_being_built().load(
+            self._named_in_address, None, [self._picker, self.notice], **QUIET
+        )
 
     def _named_in_address(self, request: gr.Request) -> Updates:
         if not (name := request.query_params.get("lesson")):
@@ -170,9 +171,3 @@ class LessonView(RunView):
 
 def _choices(lesson: Lesson) -> list[str]:
     return [choice.text for choice in lesson.choices]
-
-
-def _brief(lesson: Lesson) -> str:
-    text = "".join(f"<p>{escape(paragraph)}</p>" for paragraph in paragraphs(lesson.introduction))
-    text += f'<p class="aside">The model is {escape(lesson.model)}.</p>'
-    return f"<h2>{escape(lesson.title)}</h2>{text}<h3>Predict: {escape(lesson.question)}</h3>"

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from html import escape
 from importlib.resources import files
 
 import gradio as gr
@@ -14,7 +13,7 @@ from kvlens.report import markup
 from kvlens.report.document import Figure
 
 from .streaming import live_panel
-from .theme import static_text
+from .theme import HTML, static_text
 
 
 async def _plotly_js(request: Request) -> FileResponse:
@@ -28,16 +27,11 @@ PLOTLY_SCRIPT = f'<script src="{PLOTLY_ROUTE.path.lstrip("/")}"></script>'
 
 def chart_row(headings: Sequence[tuple[str, str]], value: str, name: str = "charts") -> gr.HTML:
     """One chart for each (title, key). Its values come from `payload`."""
-    cards = "".join(
-        f"<figure class='card chart'><figcaption><b>{escape(title)}</b>"
-        f"<span>{escape(key)}</span></figcaption><div class='plot'></div></figure>"
-        for title, key in headings
-    )
     return live_panel(
         name,
         value,
         markup.static_text("report.js") + static_text("charts.js"),
-        html_template=f"<div class='charts'>{cards}</div>",
+        html_template=HTML.charts(headings),
         head=PLOTLY_SCRIPT,
     )
 

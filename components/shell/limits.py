@@ -1,9 +1,10 @@
-"""What a visitor may ask for. The views under Decide add limits of their own."""
+"""What a visitor may ask for."""
 
 MAX_NEW_TOKENS = 1024
 MAX_LANES = 3
 MAX_PROMPT_CHARACTERS = 1_000_000  # beyond any model's context; it spares the tokenizer and the browser
 MAX_UPLOAD = "16mb"
+MOST_PAGES = 200  # whose runs are remembered; Gradio would keep 10,000
 
 # In public mode
 PUBLIC_NEW_TOKENS = 256
@@ -15,3 +16,11 @@ PUBLIC_UPLOAD = "4mb"
 PUBLIC_QUEUE = 64
 PUBLIC_JOBS_A_PAGE = 3
 REPLAY_SECONDS = 900
+
+# In public mode, for each view under Decide
+SWEEP_CACHES, SWEEP_PROMPTS, SWEEP_PROMPT_TOKENS, SWEEP_SCORED_TOKENS = 40, 16, 1024, 256
+SWEEP_TOKENS = 100_000  # caches × prompts × tokens; the default sweep just fits
+BENCH_CACHES, BENCH_ROWS, BENCH_BATCH = 4, 16, 32
+BENCH_HELD, BENCH_TOKENS, BENCH_STEPS = 4096, 80_000, 4000  # tokens in a workload; then both in all passes
+RECALL_CACHES, RECALL_LENGTH, RECALL_TOKENS, RECALL_FACTS = 4, 2048, 8192, 40
+TUNE_TEXTS, TUNE_PROMPT_TOKENS, TUNE_SCORED_TOKENS = 12, 1024, 160

@@ -17,7 +17,7 @@ import gradio as gr
 
 from kvlens.errors import InputError
 
-from . import notices
+from . import gradio_private, notices
 from .theme import QUIET, panel, static_text
 from .values import Updates
 
@@ -84,7 +84,7 @@ def by_label(inputs: set[Any], open_ended: Collection[Any] = ()) -> Linking:
     """
     named = {
         re.sub(r"\W+", "-", control.label.lower()).strip("-"): control
-        for control in sorted(inputs, key=lambda control: control._id)
+        for control in sorted(inputs, key=gradio_private.place_on_page)
         if isinstance(control, _SETTINGS) and control.label
     }
 

@@ -1,9 +1,9 @@
 """The line that says what is happening, or what went wrong. Gradio's toasts would render HTML."""
 
-from html import escape
-
 from kvlens.runner import JobState
 from kvlens.runs import Progress
+
+from .theme import HTML
 
 MAX_MESSAGE = 600
 
@@ -25,18 +25,13 @@ def origin(state: JobState) -> str:
 
 def progress(event: Progress) -> str:
     share = min(max(event.fraction or 0.0, 0.0), 1.0)
-    figure = "" if event.fraction is None else f"{share:.0%}"
-    return (
-        f'<div class="notice busy" role="status"><span>{escape(event.stage)}…</span><span>{figure}</span>'
-        f'<div class="meter"><i style="width:{share:.0%}"></i></div></div>'
-    )
+    return HTML.progress(event.stage, "" if event.fraction is None else f"{share:.0%}")
 
 
 def note(text: str) -> str:
-    return f'<div class="notice" role="status">{escape(text)}</div>'
+    return HTML.note(text)
 
 
 def error(text: str) -> str:
     # It can quote an upload: at any length, and with half a surrogate pair, which cannot be sent.
-    text = text[:MAX_MESSAGE].encode(errors="replace").decode()
-    return f'<div class="notice error" role="alert">{escape(text)}</div>'
+    return HTML.error(text[:MAX_MESSAGE].encode(errors="replace").decode())

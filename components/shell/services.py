@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import gradio as gr
-from gradio.context import LocalContext
 
 from kvlens import presets
 from kvlens.caches import parse_spec
@@ -20,7 +19,7 @@ from kvlens.runner import Job, Runner, Task
 from kvlens.runs import Run, Watch
 from kvlens.runs.base import EngineName
 
-from . import limits, zerogpu
+from . import gradio_private, limits, zerogpu
 from .links import Links
 from .streaming import Feeds
 
@@ -45,8 +44,7 @@ class Services:
         self._last_own_page: str | None = None
 
     def submit(self, task: Task) -> Job:
-        request = LocalContext.request.get(None)
-        session = request.session_hash if request else None
+        session = gradio_private.current_session()
         experiment = zerogpu.on_gpu(task) if zerogpu.is_active() else partial(self._run, task, session)
         with self._lock:
             self._jobs = [(page, job) for page, job in self._jobs if not job.state.finished]

@@ -58,11 +58,19 @@ def static_text(name: str) -> str:
     return (_STATIC / name).read_text(encoding="utf-8")
 
 
+def template(name: str, **names: Any) -> Any:
+    """The macros of templates/NAME.html."""
+    return markup.macros(_STATIC.with_name("templates") / f"{name}.html", **names)
+
+
+HTML = template("shell")
+
+
 def stylesheet() -> str:
     own = (static_text(path.name) for path in sorted(_STATIC.glob("*.css")))
     return "\n".join([*own, markup.static_text("report.css")])
 
 
 def panel(value: str = "", script: str | None = None, **options: Any) -> gr.HTML:
-    """Markup of ours. Gradio does not sanitize it, so whatever it quotes must already be escaped."""
+    """Markup of ours. Gradio does not sanitize it, so it comes from a template."""
     return gr.HTML(value, js_on_load=script, apply_default_css=False, **options)

@@ -4,7 +4,6 @@ import csv
 import io
 import re
 from collections.abc import Callable, Mapping, Sequence
-from html import escape
 from importlib.resources import files
 from pathlib import Path
 
@@ -16,13 +15,6 @@ from kvlens.runs import Run
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")  # noqa: RUF001  (Excel takes the wide forms too)
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|^[#+-]")  # inside a word, _ is plain
-_PAGE_STYLE = """
-:root { --block-background-fill: #fff; --border-color-primary: #d9dfe8; --body-text-color: #172033;
-  --body-text-color-subdued: #566175; --font-mono: ui-monospace, monospace; }
-body { max-width: 1200px; margin: 16px auto; padding: 0 10px; background: #f3f5f8;
-  font-family: system-ui, sans-serif; }
-"""
-_NO_NETWORK = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
 
 
 def to_json(run: Run) -> str:
@@ -42,22 +34,13 @@ def to_markdown(run: Run) -> str:
 
 def to_html(run: Run) -> str:
     report, caption = report_of(run), provenance(run)
-    scripts = ""
+    scripts = []
     if any(isinstance(block, Chart) for block in report.blocks):
         plotly = (files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
-        scripts = (
-            f"<script>{plotly}</script><script>{markup.static_text('report.js')}\n"
-            f"const payload = {markup.payload(report, caption)}, host = document.querySelector('main');\n"
-            "new ResizeObserver(() => drawReport(host, payload)).observe(host);</script>"
-        )
-    return (
-        '<!doctype html><html lang="en"><head><meta charset="utf-8">'
-        f'<meta http-equiv="Content-Security-Policy" content="{_NO_NETWORK}">'
-        f'<meta name="viewport" content="width=device-width"><title>{escape(report.title)}</title>'
-        f"<style>{_PAGE_STYLE}{markup.static_text('report.css')}</style></head>"
-        f"<body><main>{markup.body(report, caption)}</main>"
-        f"<p><small>{escape(_versions(run))}</small></p>{scripts}</body></html>\n"
-    )
+        scripts = [plotly, markup.static_text("report.js")]
+    body, payload = markup.body(report, caption), markup.payload(report, caption)
+    style = markup.static_text("report.css")
+    return str(markup.HTML.page(report.title, body, _versions(run), style, scripts, payload))
 
 
 FORMATS: dict[str, Callable[[Run], str]] = {
