@@ -12,6 +12,7 @@ from kvlens.runs.plan import MAX_COUNT, Term
 
 # `packed` shrinks each time that it quantizes a group of exact tokens, at least once in so many.
 SAWTOOTH_TOKENS = 256
+LONG_TEXT_TOKENS = 4096
 
 
 class Sizer:
@@ -63,3 +64,11 @@ class Sizer:
         ends = {tokens, *(window for window in self._windows if window < tokens)}
         lengths = sorted({length for end in ends for length in range(max(1, end - SAWTOOTH_TOKENS), end + 1)})
         return next((length for length in lengths if self.cache_bytes(length, batch) > room), None)
+
+
+def long_text_size(spec: CacheSpec, geometry: Geometry, itemsize: int) -> tuple[int, float]:
+    """A long text's tokens, and the bits for each number there, where a few exact tokens count for little."""
+    tokens = min(LONG_TEXT_TOKENS, geometry.max_positions or LONG_TEXT_TOKENS)
+    return tokens, 8 * predict_bytes(spec, geometry, tokens, itemsize=itemsize) / geometry.values_cached(
+        tokens
+    )
