@@ -11,9 +11,11 @@ from typing import Any
 import numba
 import torch
 from llvmlite import binding
+from numba.core import caching
 from numba.core.sigutils import normalize_signature
 
 from kvlens.folders import cache_folder
+from kvlens.kernels.checksums import CheckedFiles
 
 # numba's fallback threading layer aborts the process when two threads enter it at once.
 LOCK = threading.RLock()
@@ -78,8 +80,10 @@ def kernel(*, parallel: bool = False) -> Callable[[Callable[..., Any]], Any]:
 
 @contextmanager
 def _our_disk_cache() -> Iterator[None]:
-    users_directory, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_DIRECTORY
+    """For the functions that are decorated meanwhile, and for no others in the process."""
+    usual = numba.config.CACHE_DIR, caching.IndexDataCacheFile
+    numba.config.CACHE_DIR, caching.IndexDataCacheFile = _CACHE_DIRECTORY, CheckedFiles
     try:
         yield
     finally:
-        numba.config.CACHE_DIR = users_directory
+        numba.config.CACHE_DIR, caching.IndexDataCacheFile = usual
