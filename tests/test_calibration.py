@@ -153,6 +153,9 @@ def test_the_gaudi_workflow(cli, tiny_folder, tmp_path, monkeypatch):
         ({"allowlist": {"types": ["Linear"]}}, "no KV cache to quantize"),
         ({"blocklist": {"types": ["KVCache"]}}, "no KV cache to quantize"),
         ({"blocklist": {"names": ["v_cache"]}}, "both or neither"),
+        ({"scale_method": "act_maxabs_pcs_pow2"}, "scale_method, act_maxabs_pcs_pow2, has no counterpart"),
+        ({"scale_method": "act_maxabs_pcs_pow2", "allowlist": {"types": ["Linear"]}}, "no KV cache"),
+        ({"scale_method": "maxabs_hw", "blocklist": {"names": ["self_attn"]}}, "no KV cache"),
     ],
 )
 def test_gaudi_lists(lists, outcome):

@@ -58,13 +58,6 @@ class QuantConfig(BaseModel):
     def _in_any_case(cls, value: Any) -> Any:
         return value.strip().lower() if isinstance(value, str) else value
 
-    @field_validator("scale_method")
-    @classmethod
-    def _is_known(cls, value: str) -> str:
-        if not _SCALE_METHOD.fullmatch(value):
-            raise ValueError("use unit_scale, maxabs_hw, maxabs_pow2 or maxabs_arbitrary")
-        return value
-
     @property
     def scales_path(self) -> Path:
         """Gaudi's tools take `dump_stats_path` as a prefix too, relative to the working folder."""
@@ -73,21 +66,13 @@ class QuantConfig(BaseModel):
     @property
     def _scale_parts(self) -> tuple[str | None, ...]:
         match = _SCALE_METHOD.fullmatch(self.scale_method)
-        assert match is not None
-        return match.groups()
+        return match.groups() if match else (None, None)
 
     def to_spec(self, geometry: Geometry) -> CacheSpec:
         if self.mode == "measure":
             raise InputError(
                 "This is a MEASURE file. Give it to `kvlens calibrate`, and use its QUANTIZE file here."
             )
-        method = self._scale_parts[0]
-        if method == "unit_scale":
-            scales = "unit"
-        elif not self.scales_path.is_file():
-            raise InputError(f"{self.scales_path} is missing. Run `kvlens calibrate --quant-config` first.")
-        else:
-            scales = quote_path(self.scales_path) + ("" if method == "maxabs_arbitrary" else ",pow2=on")
         skipped = frozenset(
             shape.index for shape in geometry.attention_layers if not self._selects(shape.index)
         )
@@ -95,6 +80,17 @@ class QuantConfig(BaseModel):
             raise InputError(
                 "The file's allowlist and blocklist leave no KV cache to quantize. Allow the type KVCache."
             )
+        if (method := self._scale_parts[0]) is None:
+            raise InputError(
+                f"The file's scale_method, {self.scale_method[:60]}, has no counterpart here. "
+                "Use unit_scale, maxabs_hw, maxabs_pow2 or maxabs_arbitrary."
+            )
+        if method == "unit_scale":
+            scales = "unit"
+        elif not self.scales_path.is_file():
+            raise InputError(f"{self.scales_path} is missing. Run `kvlens calibrate --quant-config` first.")
+        else:
+            scales = quote_path(self.scales_path) + ("" if method == "maxabs_arbitrary" else ",pow2=on")
         return replace(parse_spec(f"fp8,scales={scales},format={self.fp8_config}"), blocklist=skipped)
 
     def _selects(self, layer: int) -> bool:
