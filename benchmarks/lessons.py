@@ -11,22 +11,16 @@ from kvlens.engines import EngineStore
 from kvlens.experiments.inside import inside
 from kvlens.lessons.files import Lesson
 from kvlens.lessons.report import unmet
-from kvlens.lessons.running import (
-    inside_recording_path,
-    opening_inside,
-    recording_path,
-    runnable_shelf,
-    settings_of,
-)
+from kvlens.lessons.running import inside_recording_path, opening_inside, recording_path, run_alone
+from kvlens.lessons.shelf import shelf
 from kvlens.runs import Run, ignore, save_run
 
 
-def run_alone(lesson: Lesson, store: EngineStore) -> tuple[Run, float]:
-    """With the model loaded, as in a class, and with no prefill left over from another lesson."""
-    settings = settings_of(lesson)
+def timed_run(lesson: Lesson, store: EngineStore) -> tuple[Run, float]:
+    """With the model loaded and warm, as in a class."""
     store.get(lesson.model).prefill([0])
     started = time.perf_counter()
-    *_, run = lesson.kind.experiment(settings, store, ignore)
+    run = run_alone(lesson, store, "auto", "auto", ignore)
     return run, time.perf_counter() - started
 
 
@@ -35,18 +29,18 @@ def main() -> None:
     parser.add_argument("--record", action="store_true", help="save each run whose claims all hold")
     parser.add_argument("--lesson", action="append", help="a lesson's name; by default, all")
     arguments = parser.parse_args()
-    shelf, store = runnable_shelf(), EngineStore()
-    if shelf.faults:
-        parser.error(" ".join(shelf.faults))
+    offered, store = shelf(), EngineStore()
+    if offered.faults:
+        parser.error(" ".join(offered.faults))
     try:
-        lessons = [shelf.named(name) for name in arguments.lesson or ()] or shelf.lessons
+        lessons = [offered.named(name) for name in arguments.lesson or ()] or offered.lessons
     except ValueError as error:
         parser.error(str(error))
     print_environment(lessons[0].model, store.get(lessons[0].model))
 
     rows, targets = [], []
     for lesson in lessons:
-        run, seconds = run_alone(lesson, store)
+        run, seconds = timed_run(lesson, store)
         faults = unmet(lesson, run)
         rows.append([lesson.name, f"{seconds:.1f}", "; ".join(faults) or "none"])
         targets.append(Target(f"{lesson.name}: claims that fail", len(faults), 0, at_most=True))

@@ -1,7 +1,10 @@
 """Options and output that the commands share."""
 
 import json
+import os
 import re
+import shlex
+import subprocess
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
@@ -54,6 +57,14 @@ def plain(text: str) -> Text:
 def say(message: str) -> None:
     """To standard error, which leaves standard output to the results."""
     print(plain(message), file=sys.stderr)
+
+
+def shell_word(word: str) -> str:
+    """Quoted for this system's shell, as a part of a command that the user is to copy."""
+    if os.name != "nt":
+        return shlex.quote(word)
+    quoted = subprocess.list2cmdline([word])
+    return f'"{quoted}"' if quoted == word and re.search(r"[<>&|^(),;']", word) else quoted
 
 
 def print_json(document: Any) -> None:
@@ -151,13 +162,15 @@ def run_and_report(
                 raise
     assert run is not None
     run = run.stopped()
-    if as_json:
-        print_json(run.model_dump(mode="json"))
-    else:
-        show(run)
-    if save is not None:
-        export(run, save)
-        say(f"Saved {save}")
+    try:
+        if save is not None:  # first: printing ends the process if its reader has left, as `head` does
+            export(run, save)
+            say(f"Saved {save}")
+    finally:
+        if as_json:
+            print_json(run.model_dump(mode="json"))
+        else:
+            show(run)
     if run.status == "stopped":
         raise typer.Exit(INTERRUPTED)
     return run

@@ -1,5 +1,9 @@
+import json
 import pickle
+import re
 import shutil
+import sys
+from fnmatch import fnmatchcase
 
 import pytest
 
@@ -8,17 +12,33 @@ from kvlens.engines import EngineStore
 from kvlens.errors import InputError
 from kvlens.experiments.growth import growth
 from kvlens.lessons import files as lessons
+from kvlens.lessons.proofreading import CHART_TITLES
 from kvlens.lessons.reading import Reading
-from kvlens.lessons.report import lesson_report, unmet
-from kvlens.lessons.running import recorded_run, runnable_shelf, settings_of
-from kvlens.report import markup
+from kvlens.lessons.report import handout, lesson_report, summary, unmet
+from kvlens.lessons.running import recorded_run, settings_of
+from kvlens.lessons.shelf import shelf, shelf_of
+from kvlens.report import glossary, markup
 from kvlens.report.document import Chart
 from kvlens.report.export import FORMATS
-from kvlens.runs import ignore
+from kvlens.report.runs import report_of
+from kvlens.runs import ignore, load_run
 from kvlens.runs.growth import GrowthSettings
 
 SHIPPED = presets.folder()
 NAMES = ["growth", "bits", "keys", "speed", "one-token", "deploy"]
+RELEASED = SHIPPED.parent / "tests" / "released" / "73172e1"
+SMALL_LESSON = """
+schema = 1
+title = "Mine"
+introduction = ""
+question = "How large?"
+experiment = "KIND"
+choices = [{ text = "A", right_if = ["size > 1"], usual = true }, { text = "B", right_if = ["size < 1"] }]
+findings = [{ title = "So large", text = "{size}" }]
+figures = { size = { of = "PATH" } }
+[settings]
+SETTINGS
+"""
 
 
 def lesson(name):
@@ -41,21 +61,22 @@ def store():
 
 @pytest.fixture
 def teachers_folder(tmp_path, monkeypatch):
-    shutil.copytree(SHIPPED, tmp_path / "presets", ignore=shutil.ignore_patterns("__pycache__"))
-    monkeypatch.setattr(presets, "folder", lambda: tmp_path / "presets")
-    return tmp_path / "presets" / "lessons"
+    for name in ("bits", "keys"):
+        shutil.copy(SHIPPED / "lessons" / f"{name}.toml", tmp_path)
+    monkeypatch.setenv("KVLENS_LESSONS", str(tmp_path))
+    return tmp_path
 
 
 def test_the_shelf():
-    shelf = runnable_shelf()
-    assert shelf.faults == []
-    assert [each.name for each in shelf.lessons if each.name in NAMES] == NAMES
+    offered = shelf()
+    assert offered.faults == []
+    assert [each.name for each in offered.lessons if each.name in NAMES] == NAMES
     with pytest.raises(InputError, match="Choose one of: growth, bits"):
-        shelf.named("nothing")
+        offered.named("nothing")
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize("each", lessons.shelf().lessons, ids=lambda each: each.name)
+@pytest.mark.parametrize("each", shelf().lessons, ids=lambda each: each.name)
 def test_a_real_run_bears_out_every_claim_that_is_not_about_speed(each, store):
     experiment, settings = pickle.loads(pickle.dumps((each.kind.experiment, settings_of(each, device="cpu"))))
     *_, run = experiment(settings, store, ignore)
@@ -107,6 +128,7 @@ def test_a_figure_that_the_run_lacks_bears_out_nothing():
     each = lesson("one-token")
     run = with_lane(recorded_run(each), 1, first_divergence=None)
     page = page_of(each, run, prediction=2)
+    assert "This run cannot test your prediction" in page
     assert "None of the choices describes this run" in page
     assert "both caches wrote the same" not in page
     assert "a figure for first" in unmet(each, run)
@@ -141,7 +163,7 @@ def test_a_stopped_run_is_not_explained():
 def test_what_a_model_or_a_teacher_writes_stays_text(teachers_folder):
     text = (teachers_folder / "bits.toml").read_text().replace('"quanto:4" = ', '"<a href=x>" = ')
     (teachers_folder / "bits.toml").write_text(text.replace("A finer ruler", "<script>"))
-    each = runnable_shelf().named("bits")
+    each = shelf().named("bits")
     report = lesson_report(each, with_lane(recorded_run(each), 0, text="<img> {kl_4}"))
     page = markup.body(report, "")
     assert "&lt;img&gt; {kl_4}" in page
@@ -152,9 +174,9 @@ def test_what_a_model_or_a_teacher_writes_stays_text(teachers_folder):
 def test_a_teacher_adds_a_lesson_from_notepad(teachers_folder):
     text = (teachers_folder / "keys.toml").read_text(encoding="utf-8").replace("order = 3", "order = 0")
     (teachers_folder / "Mine.toml").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
-    mine = runnable_shelf().lessons[0]
-    assert mine == lesson("keys").model_copy(update={"name": "Mine", "order": 0})
-    with pytest.raises(InputError, match=r"no recorded run.*--lesson Mine"):
+    mine = shelf().lessons[0]
+    assert mine == lesson("keys").model_copy(update={"file": teachers_folder / "Mine.toml", "order": 0})
+    with pytest.raises(InputError, match=r"no recorded run.*kvlens lessons FOLDER --record"):
         recorded_run(mine)
 
 
@@ -163,14 +185,14 @@ def test_the_example_in_the_manual_is_a_lesson(teachers_folder):
     (teachers_folder / "example.toml").write_text(
         manual.split("```toml\n")[1].split("```")[0], encoding="utf-8"
     )
-    assert unmet(runnable_shelf().named("example"), recorded_run(lesson("bits"))) == []
+    assert unmet(shelf().named("example"), recorded_run(lesson("bits"))) == []
 
 
 def test_a_recording_of_other_settings_is_not_shown(teachers_folder):
     path = teachers_folder / "keys.toml"
     path.write_text(path.read_text().replace("max_new_tokens = 24", "max_new_tokens = 25"))
     with pytest.raises(InputError, match="no recorded run of its present settings"):
-        recorded_run(runnable_shelf().named("keys"))
+        recorded_run(shelf().named("keys"))
 
 
 @pytest.mark.parametrize(
@@ -179,7 +201,7 @@ def test_a_recording_of_other_settings_is_not_shown(teachers_folder):
         ("schema = 1", "schema = 2", "must begin with `schema = 1`"),
         ("order = 3", "order = ", "is not valid TOML"),
         ("title =", "titel =", "title: Field required"),
-        ('experiment = "compare"', 'experiment = "os.system"', "experiment: Input should be"),
+        ('experiment = "compare"', 'experiment = "os.system"', "experiment: choose from compare"),
         ("usual = true", "", "exactly one of the choices"),
         ('"channel_gain > 5"', "\"__import__('os') > 5\"", "two figures or numbers"),
         ('"channel_gain > 5"', '"1 < 2"', "names no figure"),
@@ -189,17 +211,138 @@ def test_a_recording_of_other_settings_is_not_shown(teachers_folder):
         ("max_new_tokens = 24", "max_new_tokens = 0", "max_new_tokens: Input should be greater"),
         ('caches = ["packed', 'caches = ["pakced', "Did you mean packed"),
         ('prompt_preset = "question"', 'prompt_preset = "none"', "no preset named"),
+        pytest.param("order = 3", "order = " + "9" * 5000, "too long a number", id="5000 digits"),
+        ("].kl_mean", "].kl_mena", "has no field “kl_mena”. Did you mean “kl_mean”?"),
+        ('"lanes[packed:k2v8,rotate', '"lane[packed:k2v8,rotate', "the run has no field “lane”"),
+        (
+            "[packed:k2v8,rotate=off].kl",
+            "[packed:k2v8,rotate=of].kl",
+            "Did you mean “packed:k2v8,rotate=off”",
+        ),
+        ('of = "kl_keys", over', 'of = "kl_kyes", over', "Did you mean “kl_keys”?"),
+        ('of = "kl_keys", over', 'of = "channel_gain", over', "the run has no field “channel_gain”"),
+        ("].kl_mean", "].kl_mean.value", "kl_mean has no fields"),
+        ("].kl_mean", "].kl_mean[0]", "kl_mean is no list"),
+        ("].kl_mean", "].token_ids[frist]", "neither a number nor an earlier figure"),
+        ("].kl_mean", "].divergence", "divergence is not a number"),
+        ("].kl_mean", "].text", 'needs unit = "text"'),
+        ('].kl_mean", unit = "nats"', '].kl_mean", unit = "text"', "kl_mean is not a text"),
+        (
+            "claims = [",
+            'run_charts = ["Thruput"]\nclaims = [',
+            "no chart “Thruput”. Did you mean “Throughput”",
+        ),
+        ("{keys_worse}", "{Keys worse}", "{Keys worse} is no placeholder. Did you mean {keys_worse}?"),
+        ("{keys_worse}", "{keys_worse)", "Did you mean {keys_worse}?"),
+        ("shorter is better", "{kl_kyes}", "the figure kl_kyes is used"),
+        ("Which does", "{kl_keys} Which does", "shown without a run"),
+        ("layer = 13", "leyer = 13", "a link to inside has no setting “leyer”"),
+        ('cache = "quanto:4"', 'cache = "quanto:5"', "no 5-bit form"),
     ],
 )
 def test_a_broken_lesson_is_named_and_costs_no_other(teachers_folder, old, new, message):
     text = (teachers_folder / "keys.toml").read_text(encoding="utf-8")
     assert old in text
     (teachers_folder / "mine.toml").write_text(text.replace(old, new, 1), encoding="utf-8")
-    shelf = runnable_shelf()
-    (fault,) = shelf.faults
+    offered = shelf()
+    (fault,) = offered.faults
     assert "mine.toml" in fault
     assert message in fault
-    assert {*NAMES} <= {each.name for each in shelf.lessons}
+    assert {*NAMES} <= {each.name for each in offered.lessons}
+
+
+def test_a_rewording_keeps_the_shipped_recording_and_braces_of_its_own(teachers_folder):
+    path = teachers_folder / "keys.toml"
+    path.write_text(path.read_text().replace("There are two reasons.", 'As in {"a": 1} or {0, 1}.'))
+    reworded = shelf().named("keys")
+    assert 'As in {"a": 1} or {0, 1}.' in str(lesson_report(reworded, recorded_run(reworded)))
+    assert [each.name for each in shelf().lessons].count("keys") == 1
+
+
+@pytest.mark.parametrize("kind", CHART_TITLES)
+def test_every_chart_that_a_kind_draws_can_be_named(kind):
+    blocks = report_of(run := load_run(RELEASED / f"{kind}.json")).blocks
+    known = CHART_TITLES[kind] + [each.cache for each in getattr(run, "caches", ())]
+    drawn = [block.title for block in blocks if isinstance(block, Chart)]
+    assert drawn
+    assert [title for title in drawn if not any(fnmatchcase(title, pattern) for pattern in known)] == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "path"),
+    [
+        ("recall", "", "caches[packed:2].bits_per_value[256]"),
+        ("bench", "workloads = [{ input = 8, output = 2 }]", "results[full].workload.input"),
+        ("tune", "bits = 4", "trials[0].held_out[-1].kl"),
+        ("inside", 'prompt = "Hi"\ncache = "half"', "keys.exact[0][0]"),
+    ],
+)
+def test_a_path_that_loads_gives_a_figure_in_any_kind(tmp_path, kind, settings, path):
+    run = load_run(RELEASED / f"{kind}.json")
+    text = SMALL_LESSON.replace("KIND", kind).replace("SETTINGS", settings).replace("PATH", path)
+    (tmp_path / "mine.toml").write_text(text)
+    (mine,) = shelf_of([tmp_path / "mine.toml"]).lessons
+    assert isinstance(Reading(mine, run).values["size"], float)
+
+
+def test_a_teacher_checks_and_records_a_folder(cli, tmp_path, tiny_folder, monkeypatch):
+    settings = f"model = '{tiny_folder}'\nprompt = 'Hi'\ncaches = ['half']\nbatches = [2]"
+    text = SMALL_LESSON.replace("KIND", "growth").replace("SETTINGS", settings)
+    (tmp_path / "right.toml").write_text(text := text.replace("PATH", "lanes[half].points[0].batch"))
+    status, out, _ = cli("lessons", tmp_path)
+    assert (status, "no run yet" in out) == (0, True)
+
+    (tmp_path / "wrong.toml").write_text(text.replace("size > 1", "size > 2"))
+    (tmp_path / "typo.toml").write_text(text.replace("points", "pionts"))
+    status, out, _ = cli("lessons", tmp_path, "--record", "--json")
+    checked = json.loads(out)
+    assert (status, checked["ok"]) == (1, False)
+    assert [each["faults"] for each in checked["lessons"]] == [[], ["size > 2 (size is 2)"]]
+    assert "typo.toml" in checked["faults"][0]
+    assert [path.name for path in (tmp_path / "recorded").iterdir()] == ["right.json"]
+
+    monkeypatch.setenv("KVLENS_LESSONS", "")  # so that it is put back
+    monkeypatch.setattr("components.launch.launch", lambda *arguments, **options: None)
+    monkeypatch.setitem(sys.modules, "kvlens_app.launch", sys.modules["components.launch"])
+    assert cli("app", "--lessons", tmp_path)[0] == 0
+    assert [each.name for each in shelf().lessons][-2:] == ["right", "wrong"]
+    assert recorded_run(shelf().named("right")).settings.model == tiny_folder
+    for folder, message in [("~nobody-here", "is not a folder"), (tmp_path / "recorded", "holds no lesson")]:
+        for command in (["lessons"], ["app", "--lessons"]):
+            status, _, err = cli(*command, folder)
+            assert (status, message in err) == (2, True)
+
+
+def test_a_handout_has_the_whole_lesson():
+    each = lesson("bits")
+    page = markup.body(handout(each, lesson_report(each, recorded_run(each), 0)), "")
+    parts = ["To quantize a number", "How do honey bees survive", each.question, "You predicted: 8 bits"]
+    parts += ["falls off a cliff", "The unit of KL divergence"]
+    places = [page.index(part) for part in parts]
+    assert places == sorted(places)
+
+
+def test_the_summary_has_a_line_of_each_lesson():
+    (table,) = summary(offered := shelf().lessons)
+    assert [title for title, _ in table.rows] == [each.title for each in offered]
+
+
+def test_a_term_is_explained_once_and_only_in_prose():
+    html = (
+        '<h2>A lane</h2><p class="lane">Lanes, a lane, “nats” &amp; 4.5 bits per number, keys=token, '
+        "on a logarithmic scale.</p><pre>group</pre><li>An 8-bit group's scale.</li>"
+    )
+    marked = glossary.explained(html)
+    assert re.findall("<dfn[^>]*>(.*?)</dfn>", marked) == [
+        "Lanes",
+        "bits per number",
+        "bit",
+        "group",
+        "scale",
+    ]
+    assert re.sub("</?dfn[^>]*>", "", marked) == html
+    words = "bit, nat, lane, query, attention, group, scale, exact window, Pareto front"
+    assert ", ".join(term.name for term in glossary.terms_in(words)) == words
 
 
 def test_growth_counts_a_real_batch(tiny_folder):

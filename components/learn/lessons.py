@@ -8,7 +8,8 @@ import gradio as gr
 from kvlens.errors import InputError
 from kvlens.lessons.files import Lesson, paragraphs
 from kvlens.lessons.report import lesson_report
-from kvlens.lessons.running import recorded_run, runnable_shelf, settings_of
+from kvlens.lessons.running import recorded_run, settings_of
+from kvlens.lessons.shelf import shelf
 from kvlens.report.document import Report
 from kvlens.runner import JobState, Task
 
@@ -34,7 +35,7 @@ _log = logging.getLogger(__name__)
 
 def lesson_task(services: Services, name: str) -> Task:
     """What Run starts for the lesson of this name. Equal for all visitors, so it is computed once."""
-    return _task_of(services, runnable_shelf().named(name))
+    return _task_of(services, shelf().named(name))
 
 
 def _task_of(services: Services, lesson: Lesson) -> Task:
@@ -51,7 +52,7 @@ class LessonVisit(Visit):
 
 class LessonView(RunView):
     def __init__(self, services: Services) -> None:
-        self._shelf = runnable_shelf()
+        self._shelf = shelf()
         lessons = self._shelf.lessons
         super().__init__(services, "lesson", tuple(lesson.experiment for lesson in lessons))
         self.visit = gr.State(LessonVisit())

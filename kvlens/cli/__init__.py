@@ -11,6 +11,7 @@ from kvlens.cli import export_onnx, prefetch, report, serve
 from kvlens.doctor.command import doctor
 from kvlens.errors import InputError
 from kvlens.kinds import KINDS
+from kvlens.lessons.command import lessons
 from kvlens.plan.command import plan
 from kvlens.terminal import say
 
@@ -19,7 +20,7 @@ app.command("app")(serve.serve)
 for _name, _kind in KINDS.items():
     if _kind.command:
         app.command(_name)(_kind.command)
-for _command in (report.report, calibrate, plan, doctor, prefetch.prefetch, export_onnx.export_onnx):
+for _command in (report.report, calibrate, plan, lessons, doctor, prefetch.prefetch, export_onnx.export_onnx):
     app.command()(_command)
 
 

@@ -1,13 +1,11 @@
 """`kvlens prefetch`"""
 
-import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from kvlens.lessons.files import shelf
-from kvlens.terminal import DEFAULT_MODEL, AsJson, print_json, print_table, say, showing_progress
+from kvlens.terminal import DEFAULT_MODEL, AsJson, print_json, print_table, say, shell_word, showing_progress
 from kvlens.units import GIB, format_bytes
 
 
@@ -21,6 +19,7 @@ def prefetch(
 ) -> None:
     """Make a folder of models to copy to laptops that have no internet."""
     from kvlens.engines.prefetch.copying import prefetch as copy_model
+    from kvlens.lessons.shelf import shelf
 
     folder = folder.expanduser()
     wanted = model or [DEFAULT_MODEL, *(lesson.model for lesson in shelf().lessons)]
@@ -35,4 +34,4 @@ def prefetch(
         return
     print_table(["model", "size"], [[name, format_bytes(size)] for name, size in sizes.items()])
     print("Copy the folder to each laptop, and there run:")
-    print(f"  kvlens app --models-folder {shlex.quote(str(folder))}")
+    print(f"  kvlens app --models-folder {shell_word(str(folder))}")

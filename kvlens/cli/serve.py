@@ -39,16 +39,22 @@ def serve(
     models_folder: Annotated[
         Path | None, typer.Option(help="A folder from `kvlens prefetch`. KVLENS_MODELS does the same.")
     ] = None,
+    lessons: Annotated[
+        Path | None, typer.Option(help="A folder of your own lessons. KVLENS_LESSONS does the same.")
+    ] = None,
 ) -> None:
     """Serve the app."""
     from kvlens.engines.devices import choose_device
     from kvlens.engines.store import check_engine_name
+    from kvlens.lessons.shelf import FOLDER_VARIABLE, lesson_files
 
     budget = None if memory_budget is None else parse_size(memory_budget, "memory budget")
     if models_folder is not None:
         if not models_folder.is_dir():
             raise InputError(f"{models_folder} is not a folder. Give one that `kvlens prefetch` made.")
         os.environ["KVLENS_MODELS"] = str(models_folder.absolute())
+    if lessons is not None:
+        os.environ[FOLDER_VARIABLE] = str(lesson_files(lessons)[0].parent.absolute())
     choose_device(device)
     check_engine_name(engine)
     package = "kvlens_app"  # the installed name of components/

@@ -6,9 +6,7 @@ torch and everything built on it are imported inside the checks, so that their f
 import importlib
 import os
 import platform
-import shlex
 import shutil
-import subprocess
 import sys
 import tempfile
 import traceback
@@ -24,6 +22,7 @@ from kvlens.errors import first_line
 from kvlens.folders import cache_folder
 from kvlens.libraries import set_aside_broken_hqq
 from kvlens.runs import Progress, Watch, ignore
+from kvlens.terminal import shell_word
 from kvlens.units import format_bytes
 
 Status = Literal["pass", "warn", "fail", "skip"]
@@ -265,8 +264,4 @@ def _pip(*arguments: str) -> str:
     words = [sys.executable, "-m", "pip", "install", *arguments]
     if find_spec("pip") is None and shutil.which("uv"):  # uv's environments come without pip
         words = ["uv", "pip", "install", "--python", sys.executable, *arguments]
-    if os.name == "nt":  # its shells read < and > too, which list2cmdline would leave bare
-        return " ".join(
-            f'"{word}"' if {"<", ">"} & set(word) else subprocess.list2cmdline([word]) for word in words
-        )
-    return shlex.join(words)
+    return " ".join(map(shell_word, words))

@@ -1,11 +1,11 @@
-"""Reads presets/lessons/: one TOML file a lesson. docs/learn.md describes the format."""
+"""A lesson's TOML file. docs/learn.md describes the format."""
 
 import re
 import tomllib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
+from urllib.parse import urlencode
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -15,6 +15,7 @@ from kvlens.inputs.textfiles import read_text
 from kvlens.kinds import KINDS, Kind
 
 SCHEMA = 1
+MOST_CHARACTERS = 100_000
 NAME = r"[a-z][a-z0-9_]*"
 PLACEHOLDER = re.compile(rf"\{{({NAME})\}}")
 PATH_STEP = re.compile(r"\.?([a-z_][a-z0-9_]*)|\[([^\[\]]+)\]")
@@ -59,7 +60,8 @@ def _checked_kind(name: str) -> str:
 
 
 Claim = Annotated[str, AfterValidator(_checked_claim)]
-RunPath = Annotated[str, AfterValidator(_checked_path)]
+RunPath = Annotated[str, Field(max_length=1000), AfterValidator(_checked_path)]
+Setting = str | bool | int | float
 
 
 class _Part(BaseModel):
@@ -110,8 +112,20 @@ class Finding(_Part):
     run_charts: list[str] = []  # titles of charts in the run's own report
 
 
+class Link(_Part):
+    """Opens a view of the app with these settings, ready to run."""
+
+    text: str = Field(min_length=1)
+    view: Literal["compare", "inside", "plan", "sweep", "bench", "recall", "tune"]
+    settings: dict[str, Setting | list[Setting]] = {}
+
+    @property
+    def address(self) -> str:
+        return "#" + urlencode({"view": self.view, **self.settings}, doseq=True)
+
+
 class Lesson(_Part):
-    name: str  # of its file
+    file: Path
     order: int = 100
     title: str = Field(min_length=1)
     introduction: str
@@ -123,6 +137,12 @@ class Lesson(_Part):
     figures: dict[Annotated[str, Field(pattern=f"^{NAME}$")], Quantity]
     findings: list[Finding] = Field(min_length=1)
     next_step: str = ""
+    links: list[Link] = []
+    takeaway: str = ""  # its line in the summary that follows the last lesson
+
+    @property
+    def name(self) -> str:
+        return self.file.stem
 
     @property
     def kind(self) -> Kind:
@@ -136,10 +156,26 @@ class Lesson(_Part):
     def usual(self) -> Choice:
         return next(choice for choice in self.choices if choice.usual)
 
+    @property
+    def claims(self) -> list[str]:
+        lists = [choice.right_if for choice in self.choices] + [finding.claims for finding in self.findings]
+        return [claim for claims in lists for claim in claims]
+
+    @property
+    def filled_texts(self) -> list[str]:
+        """Those that are shown with a run, and so can hold its figures."""
+        texts = [self.next_step]
+        for finding in self.findings:
+            texts += [finding.title, finding.text, *(cell for row in finding.table for cell in row)]
+            texts += [text for chart in finding.charts for text in (chart.title, chart.key, *chart.bars)]
+        return texts
+
     @model_validator(mode="after")
     def _hangs_together(self) -> Self:
         if sum(choice.usual for choice in self.choices) != 1:
             raise ValueError("exactly one of the choices needs usual = true")
+        if len({choice.text for choice in self.choices}) < len(self.choices):
+            raise ValueError("two of the choices have the same text")
         if unknown := sorted(set(self._figures_used()) - set(self.figures)):
             raise ValueError(f"the figure {unknown[0]} is used, and is not under [figures]")
         if any(len({*map(len, finding.table)}) > 1 for finding in self.findings):
@@ -147,49 +183,30 @@ class Lesson(_Part):
         return self
 
     def _figures_used(self) -> Iterator[str]:
-        claims = [claim for choice in self.choices for claim in choice.right_if]
-        for finding in self.findings:
-            claims += finding.claims
-            for text in (finding.title, finding.text, *(cell for row in finding.table for cell in row)):
-                yield from PLACEHOLDER.findall(text)
-            for chart in finding.charts:
-                yield from chart.bars.values()
-        for claim in claims:
+        for text in self.filled_texts:
+            yield from PLACEHOLDER.findall(text)
+        for chart in (chart for finding in self.findings for chart in finding.charts):
+            yield from chart.bars.values()
+        for claim in self.claims:
             yield from Comparison.parse(claim).figures
 
 
-@dataclass(frozen=True)
-class Shelf:
-    lessons: list[Lesson]  # in their order
-    faults: list[str]  # a message for each file that is no lesson
-
-    def named(self, name: str) -> Lesson:
-        known = {lesson.name.lower(): lesson for lesson in self.lessons}
-        if (lesson := known.get(str(name).strip().lower())) is None:
-            raise InputError(f"There is no lesson named {name!r}. Choose one of: {', '.join(known)}.")
-        return lesson
-
-
-def shelf() -> Shelf:
-    """One broken file costs only its own lesson."""
-    lessons, faults = [], []
-    for path in sorted((presets.folder() / "lessons").glob("[!.]*.[tT][oO][mM][lL]")):
-        try:
-            lessons.append(read_lesson(path))
-        except InputError as error:
-            faults.append(str(error).replace(str(path), path.name))  # visitors see it
-    return Shelf(sorted(lessons, key=lambda lesson: lesson.order), faults)
-
-
 def read_lesson(path: Path) -> Lesson:
+    text = read_text(path)
+    if len(text) > MOST_CHARACTERS:
+        raise InputError(f"The lesson {path.name} is over the limit of {MOST_CHARACTERS:,} characters.")
     try:
-        document = tomllib.loads(read_text(path))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        document = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
         raise InputError(f"The lesson {path.name} is not valid TOML: {error}.") from error
+    except (RecursionError, ValueError) as error:
+        raise InputError(
+            f"The lesson {path.name} is nested too deeply, or holds too long a number."
+        ) from error
     if document.pop("schema", None) != SCHEMA:
         raise InputError(f"The lesson {path.name} must begin with `schema = {SCHEMA}`, the format read here.")
     try:
-        return Lesson.model_validate(document | {"name": path.stem})
+        return Lesson.model_validate(document | {"file": path})
     except ValidationError as error:
         raise InputError(f"The lesson {path.name} needs mending ({describe_invalid(error)}).") from error
 

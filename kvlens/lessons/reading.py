@@ -55,9 +55,11 @@ class Reading:
         return found
 
     def _select(self, items: Any, selector: str) -> Any:
-        """An index, a slice, or the item whose first field is this text, as a lane's is its spec."""
+        """An index, a slice, a key, or the item whose first field is this text, as a lane's is its spec."""
         if isinstance(named := self.values.get(selector), str):
             selector = named
+        if isinstance(items, dict):
+            return items[selector]
         try:
             ends = [int(self.values.get(end, end)) if end else None for end in selector.split(":")]
         except ValueError:
@@ -71,6 +73,9 @@ class Reading:
             for side in (comparison.left, comparison.right)
         )
         return left is not None and type(left) is type(right) and _SIGNS[comparison.sign](left, right)
+
+    def can_judge(self, claim: str) -> bool:
+        return all(self.values[name] is not None for name in Comparison.parse(claim).figures)
 
     def is_timed(self, claim: str) -> bool:
         return not self._timed.isdisjoint(Comparison.parse(claim).figures)

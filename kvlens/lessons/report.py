@@ -1,10 +1,13 @@
 """What a lesson says of a run. It asserts only what that run bears out."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from kvlens.lessons.files import Bars, Finding, Lesson, paragraphs
 from kvlens.lessons.reading import Reading
-from kvlens.report.document import Block, Chart, Report, Table, Text
+from kvlens.lessons.running import prompt_of
+from kvlens.report import glossary
+from kvlens.report.document import Block, Chart, Report, Table, Text, Verbatim
 from kvlens.report.labels import REFERENCE_COLOUR, lane_colour, plot_text
 from kvlens.report.runs import report_of
 from kvlens.runs import Run
@@ -30,8 +33,30 @@ def lesson_report(lesson: Lesson, run: Run, prediction: int | None = None) -> Re
             blocks.append(Table(headers, rows))
         blocks += [_bar_chart(lesson, bars, reading) for bars in finding.charts]
         blocks += [charts[name] for name in finding.run_charts if name in charts]
-    blocks += _titled(paragraphs(lesson.next_step), "Try it yourself")
+    blocks += _titled(paragraphs(reading.fill(lesson.next_step)), "Try it yourself")
     return Report(title, blocks, own.records)
+
+
+def summary(lessons: Sequence[Lesson]) -> list[Block]:
+    """What follows the last of them."""
+    rows = [[lesson.title, " ".join(lesson.takeaway.split())] for lesson in lessons if lesson.takeaway]
+    return [Table(["lesson", "what to remember"], rows, "Summary of the lessons")] if rows else []
+
+
+def handout(lesson: Lesson, result: Report) -> Report:
+    """The whole lesson around its result, to be read away from the app."""
+    blocks = _titled(paragraphs(lesson.introduction), "")
+    if prompt := prompt_of(lesson):
+        blocks.append(Verbatim(prompt, f"What {lesson.model} was asked"))
+    choices = [[choice.text] for choice in lesson.choices]
+    blocks += [Text(lesson.question, "Predict"), Table(["choices"], choices)]
+    first, *rest = result.blocks
+    blocks += [replace(first, title=result.title), *rest]
+    prose = [block.text for block in blocks if isinstance(block, Text)]
+    prose += [block.key for block in blocks if isinstance(block, Chart)]
+    if terms := [[term.name, term.meaning] for term in glossary.terms_in(" ".join(prose))]:
+        blocks.append(Table(["word", "meaning"], terms, "Words"))
+    return Report(lesson.title, blocks, result.records)
 
 
 def unmet(lesson: Lesson, run: Run, timed: bool = True) -> list[str]:
@@ -59,6 +84,8 @@ def _verdict(lesson: Lesson, reading: Reading, prediction: int | None) -> tuple[
     if prediction is None:
         return "What happened", outcome
     predicted = lesson.choices[prediction]
+    if not all(map(reading.can_judge, predicted.right_if)):
+        return "This run cannot test your prediction", f"It lacks a figure that is needed. {outcome}"
     if predicted in right:
         return "Your prediction held", outcome
     return "It turned out otherwise", f"You predicted: {predicted.text} {outcome}"
@@ -88,7 +115,7 @@ def _bar_chart(lesson: Lesson, chart: Bars, reading: Reading) -> Chart:
     trace = {
         "type": "bar",
         "orientation": "h",
-        "y": [plot_text(label) for label in bars],
+        "y": [plot_text(reading.fill(label)) for label in bars],
         "x": sizes,
         "text": [reading.written(name) for name in bars.values()],
         "textposition": "outside",
@@ -102,11 +129,12 @@ def _bar_chart(lesson: Lesson, chart: Bars, reading: Reading) -> Chart:
         "yaxis": {"type": "category", "autorange": "reversed", "ticksuffix": " "},
         "margin": {"r": 70, "b": 24 if chart.log else 4},
     }
-    return Chart({"data": [trace], "layout": layout}, chart.title, chart.key, 40 + 32 * len(bars))
+    title, key = reading.fill(chart.title), reading.fill(chart.key)
+    return Chart({"data": [trace], "layout": layout}, title, key, 40 + 32 * len(bars))
 
 
 def _colour(lesson: Lesson, figure: str) -> str:
     """That of the lane which the figure is of, as in the run's own charts."""
-    path, caches = lesson.figures[figure].of, lesson.settings.get("caches", [])
+    path, caches = lesson.figures[figure].of, lesson.settings.get("caches") or []
     found = (position for position, cache in enumerate(caches, 1) if f"[{cache}]" in path)
     return lane_colour(position) if (position := next(found, 0)) else REFERENCE_COLOUR

@@ -1,18 +1,21 @@
 """What a lesson runs, and its recorded run."""
 
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
 from kvlens import presets
 from kvlens.caches import parse_spec
 from kvlens.errors import InputError, describe_invalid
-from kvlens.inputs.textfiles import read_json_object
-from kvlens.lessons.files import Lesson, Shelf, shelf
-from kvlens.runs import ModelSettings, Run
+from kvlens.lessons.files import Lesson
+from kvlens.runs import ModelSettings, Run, Watch, load_run
 from kvlens.runs.base import Record
 from kvlens.runs.inside import InsideSettings
+
+if TYPE_CHECKING:
+    from kvlens.engines import EngineStore
 
 
 def settings_of(lesson: Lesson, device: str = "auto", engine: str = "auto") -> ModelSettings:
@@ -30,40 +33,52 @@ def settings_of(lesson: Lesson, device: str = "auto", engine: str = "auto") -> M
             parse_spec(spec)
     except (InputError, ValidationError) as error:
         reason = f"{describe_invalid(error)}." if isinstance(error, ValidationError) else error
-        raise InputError(f"The lesson {lesson.name}.toml has a bad setting: {reason}") from error
+        raise InputError(f"The lesson {lesson.file.name} has a bad setting: {reason}") from error
     return settings
 
 
-def runnable_shelf() -> Shelf:
-    """The lessons whose settings are valid too."""
-    read = shelf()
-    runnable, faults = [], list(read.faults)
-    for lesson in read.lessons:
-        try:
-            settings_of(lesson)
-            runnable.append(lesson)
-        except InputError as error:
-            faults.append(str(error))
-    return Shelf(runnable, faults)
+def prompt_of(lesson: Lesson) -> str:
+    """What the model is given to read; nothing if the experiment has texts of its own."""
+    return str(getattr(settings_of(lesson), "prompt", ""))
+
+
+def shipped_folder() -> Path:
+    return presets.folder() / "lessons"
 
 
 def recording_path(lesson: Lesson) -> Path:
+    """Where its recording is saved. A teacher's stay in the teacher's folder."""
+    if lesson.file.parent.resolve() == shipped_folder().resolve():
+        return _shipped_recording(lesson)
+    return lesson.file.parent / "recorded" / f"{lesson.name}.json"
+
+
+def _shipped_recording(lesson: Lesson) -> Path:
     return presets.folder() / "recorded" / "lessons" / f"{lesson.name}.json"
 
 
 def recorded_run(lesson: Lesson) -> Run:
-    """One that was made with other settings would not show what the text describes."""
-    try:
-        document = read_json_object(recording_path(lesson))
-        run = lesson.kind.run.model_validate(document)
-        if _asked(run.settings) == _asked(settings_of(lesson)) and run.status == "done":
-            return run
-    except (InputError, ValidationError):
-        pass
+    """A teacher's rewording of a shipped lesson can use that lesson's recording."""
+    for path in (recording_path(lesson), _shipped_recording(lesson)):
+        with suppress(InputError):
+            if is_run_of(lesson, run := load_run(path)) and run.status == "done":
+                return run
     raise InputError(
         "This lesson has no recorded run of its present settings. Its teacher can make one with "
-        f"`python -m benchmarks.lessons --record --lesson {lesson.name}`."
+        "`kvlens lessons FOLDER --record`."
     )
+
+
+def is_run_of(lesson: Lesson, run: Run) -> bool:
+    """One that was made with other settings would not show what the text describes."""
+    return run.kind == lesson.experiment and _asked(run.settings) == _asked(settings_of(lesson))
+
+
+def run_alone(lesson: Lesson, store: "EngineStore", device: str, engine: str, watch: Watch) -> Run:
+    """With no prefill left over from another lesson."""
+    store.forget_prefills()
+    *_, run = lesson.kind.experiment(settings_of(lesson, device, engine), store, watch)
+    return run
 
 
 def _asked(settings: Record) -> dict[str, Any]:

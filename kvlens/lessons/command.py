@@ -1,0 +1,91 @@
+"""`kvlens lessons`"""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kvlens import terminal
+from kvlens.errors import InputError
+from kvlens.inputs.textfiles import check_writable
+from kvlens.runs import SCHEMA, save_run
+
+if TYPE_CHECKING:
+    from kvlens.lessons.files import Lesson
+
+
+@dataclass(frozen=True)
+class Checked:
+    lesson: str
+    against: str  # the run that its claims were checked against, in words
+    faults: list[str]
+
+
+def lessons(
+    folder: Annotated[
+        Path | None, typer.Argument(help="A folder of your own lessons.", show_default="all that the app has")
+    ] = None,
+    lesson: Annotated[list[str] | None, typer.Option(help="Only this one. Repeat it for more.")] = None,
+    run: Annotated[bool, typer.Option("--run", help="Check the claims against a new run.")] = False,
+    record: Annotated[
+        bool, typer.Option("--record", help="Run, and keep each run that bears out all of its claims.")
+    ] = False,
+    device: terminal.Device = "auto",
+    engine: terminal.EngineChoice = "auto",
+    as_json: terminal.AsJson = False,
+) -> None:
+    """Check lessons for mistakes, and their claims against a run. Record runs for a class to fall back on."""
+    from kvlens.lessons.shelf import lesson_files, shelf, shelf_of
+
+    found = shelf() if folder is None else shelf_of(lesson_files(folder))
+    if not as_json:
+        for fault in found.faults:
+            terminal.say(fault)
+    chosen = [found.named(name) for name in lesson or ()] or found.lessons
+    checks = _run_each(chosen, record, device, engine) if run or record else [*map(_read_recording, chosen)]
+    ok = not found.faults and not any(check.faults for check in checks)
+    if as_json:
+        listed = [*map(asdict, checks)]
+        terminal.print_json({"schema": SCHEMA, "ok": ok, "faults": found.faults, "lessons": listed})
+    elif checks:
+        rows = [[check.lesson, check.against, "\n".join(check.faults) or "nothing"] for check in checks]
+        terminal.print_table(["lesson", "claims checked against", "what failed"], rows)
+    if not ok:
+        raise typer.Exit(1)
+
+
+def _read_recording(lesson: "Lesson") -> Checked:
+    from kvlens.lessons.report import unmet
+    from kvlens.lessons.running import recorded_run
+
+    try:
+        return Checked(lesson.name, "its recorded run", unmet(lesson, recorded_run(lesson)))
+    except InputError:
+        return Checked(lesson.name, "no run yet: add --record", [])
+
+
+def _run_each(chosen: list["Lesson"], record: bool, device: str, engine: str) -> list[Checked]:
+    from kvlens.engines import EngineStore
+    from kvlens.lessons.report import unmet
+    from kvlens.lessons.running import recording_path, run_alone
+
+    for lesson in chosen if record else ():
+        check_writable(recording_path(lesson))
+    checks, store = [], EngineStore()
+    for lesson in chosen:
+        terminal.say(f"Running {lesson.name}")
+        try:
+            with terminal.showing_progress() as watch:
+                run = run_alone(lesson, store, device, engine, watch)
+        except InputError as error:
+            checks.append(Checked(lesson.name, "no run", [str(error)]))
+            continue
+        faults, against = unmet(lesson, run), "a new run"
+        if record and faults:
+            against += ", which was not recorded"
+        elif record:
+            save_run(run, recording_path(lesson))
+            against += f", now in {recording_path(lesson)}"
+        checks.append(Checked(lesson.name, against, faults))
+    return checks
