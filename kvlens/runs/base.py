@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler
 
 SCHEMA = 1
+MOST_ITEMS = 2**17  # in any list that sets no limit of its own
+MOST_LANES = 64
 
 
 @dataclass(frozen=True)
@@ -26,10 +28,25 @@ def ignore(progress: Progress) -> None:
     """The watch of a caller who does not care."""
 
 
+def _bound_lists(schema: Any) -> None:
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "tuple", "dict"):
+            schema.setdefault("max_length", MOST_ITEMS)
+        schema = [part for name, part in schema.items() if name != "default"]
+    for part in schema if isinstance(schema, list | tuple) else ():
+        _bound_lists(part)
+
+
 class Record(BaseModel):
     model_config = ConfigDict(
         frozen=True, allow_inf_nan=False, validate_by_name=True, serialize_by_alias=True
     )
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        """Strangers upload these, so no list is without a limit."""
+        _bound_lists(schema := handler(source))
+        return schema
 
 
 EngineName = Literal["auto", "transformers"]
@@ -51,6 +68,7 @@ class Environment(Record):
     dtype: str  # of the arithmetic, and so of the reference's cache
     engine: str
     engine_note: str = ""  # why the compiled step was not used
+    kl_floor: Nats | None = None  # what the arithmetic's own rounding causes; measured if it has 16 bits
     weight_bytes: int
     versions: dict[str, str]
 

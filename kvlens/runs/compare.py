@@ -4,14 +4,14 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from kvlens.runs.base import ModelSettings, Record, Run
+from kvlens.runs.base import MOST_LANES, ModelSettings, Record, Run
 
 Candidate = tuple[str, float]  # a token's text and its probability
 
 
 class CompareSettings(ModelSettings):
     prompt: str
-    caches: list[str]  # the lanes beside the reference
+    caches: list[str] = Field(max_length=MOST_LANES - 1)  # the lanes beside the reference
     raw: bool = False  # skip the chat template
     max_new_tokens: int = Field(default=64, ge=1)
     ignore_eos: bool = False
@@ -83,7 +83,7 @@ class CompareRun(Run):
     projection: str = ""  # such as "Mistral-7B at 32,000 tokens"
     projection_bytes_16_bit: int = 0
     reference_top: list[list[Candidate]] = []  # for each of the reference's new tokens
-    lanes: list[Lane] = Field(min_length=1)  # the reference first
+    lanes: list[Lane] = Field(min_length=1, max_length=MOST_LANES)  # the reference first
 
     @model_validator(mode="after")
     def _tokens_line_up(self) -> Self:

@@ -4,15 +4,16 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from kvlens.runs.base import ModelSettings, Record, Run
+from kvlens.runs.base import MOST_LANES, ModelSettings, Record, Run
 
+MOST_BATCHES = 256
 AtLeastOne = Annotated[int, Field(ge=1, lt=2**63)]
 
 
 class GrowthSettings(ModelSettings):
     prompt: str
-    caches: list[str] = Field(min_length=1)
-    batches: list[AtLeastOne] = Field(min_length=1)
+    caches: list[str] = Field(min_length=1, max_length=MOST_LANES)
+    batches: list[AtLeastOne] = Field(min_length=1, max_length=MOST_BATCHES)
     raw: bool = False
 
 
@@ -23,11 +24,11 @@ class GrowthPoint(Record):
 
 class GrowthLane(Record):
     cache: str
-    points: list[GrowthPoint] = []  # the smallest batch first
+    points: list[GrowthPoint] = Field(default=[], max_length=MOST_BATCHES)  # the smallest batch first
 
 
 class GrowthRun(Run):
     kind: Literal["growth"] = "growth"
     settings: GrowthSettings
     cached_tokens: AtLeastOne  # of each conversation
-    lanes: list[GrowthLane]
+    lanes: list[GrowthLane] = Field(max_length=MOST_LANES)

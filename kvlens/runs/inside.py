@@ -94,6 +94,8 @@ class InsideRun(Run):
     cache_bytes: int = Field(ge=1)
     values_cached: int = Field(ge=1)
     byte_shares: ByteShares
+    long_text_tokens: Count = 0  # 0 in a file that has no size for a long text
+    long_text_bits_per_value: Magnitude | None = None
 
     @model_validator(mode="after")
     def _lines_up(self) -> Self:

@@ -20,6 +20,7 @@ from kvlens.errors import InputError
 from kvlens.experiments.inside.attention import Queries, first_queries, moved
 from kvlens.experiments.inside.groups import Stored, group_of, rounded
 from kvlens.geometry import LayerShape
+from kvlens.measure.sizes import long_text_size
 from kvlens.runs import Progress, Watch, ignore
 from kvlens.runs.inside import Attended, Attention, ByteShares, InsideRun, InsideSettings, LayerError, States
 from kvlens.units import ceil_div, format_bytes
@@ -88,6 +89,7 @@ def _look(
     shown = [at for at in range(held) if at < OLDEST_SHOWN or at >= held - NEWEST_SHOWN]
     held_ids = [*prefill.token_ids[stored.start :], int(prefill.logits.argmax())]
     queries = known.queries.get(shape.index)
+    long_tokens, long_bits = long_text_size(spec, engine.geometry, engine.dtype.itemsize)
     return InsideRun(
         status="done",
         environment=engine.environment(),
@@ -108,6 +110,8 @@ def _look(
         cache_bytes=sum(survey.byte_shares.model_dump().values()),
         values_cached=engine.geometry.values_cached(len(prefill.token_ids)),
         byte_shares=survey.byte_shares,
+        long_text_tokens=long_tokens,
+        long_text_bits_per_value=long_bits,
     )
 
 
