@@ -201,7 +201,7 @@ def test_a_recording_of_other_settings_is_not_shown(teachers_folder):
         ("schema = 1", "schema = 2", "must begin with `schema = 1`"),
         ("order = 3", "order = ", "is not valid TOML"),
         ("title =", "titel =", "title: Field required"),
-        ('experiment = "compare"', 'experiment = "os.system"', "experiment: choose from compare"),
+        ('experiment = "compare"', 'experiment = "os.system"', "experiment: Input should be"),
         ("usual = true", "", "exactly one of the choices"),
         ('"channel_gain > 5"', "\"__import__('os') > 5\"", "two figures or numbers"),
         ('"channel_gain > 5"', '"1 < 2"', "names no figure"),

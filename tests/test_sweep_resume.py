@@ -3,7 +3,6 @@
 import asyncio
 import json
 import multiprocessing
-import signal
 import socket
 import sys
 import time
@@ -101,7 +100,7 @@ def test_a_killed_sweep_resumes_with_nothing_lost_or_repeated(start, cli, run, t
         time.sleep(0.002)
     process.kill()
     process.join()
-    assert process.exitcode == -signal.SIGKILL
+    assert process.exitcode < 0  # by the signal, which Windows calls by another name
     kept = {path: path.stat() for path in cells.glob("*.json")}
     assert len(kept) < 90
 

@@ -55,7 +55,7 @@ def _checked_path(path: str) -> str:
 
 def _checked_kind(name: str) -> str:
     if name not in (known := [name for name, kind in KINDS.items() if kind.uses_store]):
-        raise ValueError(f"choose from {', '.join(known)}")
+        raise ValueError(f"Input should be one of {', '.join(known)}")
     return name
 
 
