@@ -6,7 +6,15 @@ with collector_paused():
     import kvlens.caches  # noqa: F401  (first, so that a broken hqq is set aside before transformers loads)
     from kvlens.engines.devices import memory_need
     from kvlens.engines.forward import TransformersEngine
-    from kvlens.engines.protocol import Engine, Prefill
+    from kvlens.engines.protocol import Engine, ModelEngine, Prefill
     from kvlens.engines.store import EngineStore, load_engine
 
-__all__ = ["Engine", "EngineStore", "Prefill", "TransformersEngine", "load_engine", "memory_need"]
+__all__ = [
+    "Engine",
+    "EngineStore",
+    "ModelEngine",
+    "Prefill",
+    "TransformersEngine",
+    "load_engine",
+    "memory_need",
+]

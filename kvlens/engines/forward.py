@@ -1,5 +1,7 @@
 """The engine that runs any model, on any device, through transformers' forward pass."""
 
+import hashlib
+import json
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -7,21 +9,24 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.cache_utils import Cache
 
-from kvlens.caches import CacheSpec, make_cache
+from kvlens.caches import CacheSpec, check_cache, make_cache
+from kvlens.caches.backend import Workload
 from kvlens.caches.build import fill_layer, make_exact_cache
-from kvlens.caches.feeding import call_model
+from kvlens.caches.feeding import call_model, chunks_as_decoded
+from kvlens.caches.layer import our_layers
 from kvlens.engines.devices import hardware_name, installed_versions, synchronize
-from kvlens.engines.protocol import Engine, Prefill
+from kvlens.engines.protocol import ModelEngine, Prefill
+from kvlens.engines.weights import for_few_tokens
 from kvlens.errors import InputError, first_line
 from kvlens.geometry import Geometry
 from kvlens.libraries import collector_paused
 from kvlens.runs import Environment, Progress, Watch, ignore
 
 
-class TransformersEngine(Engine):
+class TransformersEngine(ModelEngine):
     name = "transformers"
 
     def __init__(self, model: Any, tokenizer: Any, note: str = "") -> None:
@@ -37,11 +42,35 @@ class TransformersEngine(Engine):
 
     @torch.no_grad()
     def feed(self, tokens: Tensor, cache: Cache) -> Tensor:
-        """tokens [batch, count], through the forward pass -> the next logits [batch, vocabulary]."""
         return call_model(self.model, tokens.to(self.device), cache)[:, -1]
 
+    def logits_as_decoded(self, tokens: Tensor, cache: Cache, watch: Watch = ignore) -> Iterator[Tensor]:
+        passes, done = chunks_as_decoded(self.model, tokens[None].to(self.device), cache), 0
+        if self.dtype == torch.float32:  # for many queries the model's own attention is faster
+            for layer in our_layers(cache):
+                layer.connect(None)
+        while done < len(tokens):
+            with self.watching_layers(watch, Progress("Scoring", done / len(tokens))), for_few_tokens():
+                logits = next(passes)[0]
+            done += len(logits)
+            yield logits
+
+    @contextmanager
+    def watching_layers(self, watch: Watch, progress: Progress) -> Iterator[None]:
+        """Gives Stop its chance before each of the language model's layers."""
+        stacks = (
+            module for module in self.model.get_decoder().modules() if isinstance(module, nn.ModuleList)
+        )
+        with ExitStack() as hooks:
+            for layer in next(stacks, []):
+                hooks.enter_context(layer.register_forward_pre_hook(lambda *_: watch(progress)))
+            yield
+
+    def check_cache(self, spec: CacheSpec, workload: Workload) -> None:
+        check_cache(spec, self.geometry, workload, self.model)
+
     def prepare(self, positions: int) -> None:
-        """Build now whatever steps up to this position would build and keep, so that no lane pays for it."""
+        """The forward pass keeps nothing."""
 
     def step_name(self, batch: int) -> str:
         """The engine that really takes a step of this many sequences."""
@@ -97,6 +126,21 @@ class TransformersEngine(Engine):
                     module.register_forward_pre_hook(lambda *_, progress=progress: watch(progress))
                 )
             yield
+
+    def fingerprint(self, watch: Watch = ignore) -> str:
+        digest, parameters = hashlib.sha256(), sorted(self.model.named_parameters())
+        for index, (name, parameter) in enumerate(parameters):
+            watch(Progress("Fingerprinting the weights", index / len(parameters)))
+            digest.update(name.encode())
+            digest.update(parameter.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+        config = json.loads(self.model.config.to_json_string(use_diff=False))
+        public = {name: value for name, value in config.items() if not name.startswith("_")}
+        digest.update(json.dumps(public, sort_keys=True).encode())
+        return digest.hexdigest()
+
+    @property
+    def vocabulary_size(self) -> int:
+        return int(self.model.config.get_text_config(decoder=True).vocab_size)
 
     @property
     def stop_tokens(self) -> set[int]:

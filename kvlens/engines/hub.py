@@ -12,9 +12,13 @@ import huggingface_hub
 import torch
 from huggingface_hub import errors as hub_errors
 from tqdm import tqdm
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMultimodalLM
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING,
+)
 
 from kvlens.engines.prefetch import folder as prefetched
 from kvlens.errors import InputError, first_line
@@ -43,7 +47,7 @@ def local_folder(model: str) -> Path | None:
 
 
 def load_config(model: str) -> Any:
-    """The config of a decoder-only language model that transformers itself can run."""
+    """The config of a decoder-only language model that transformers can run, alone or in a multimodal one."""
     return read_config(config_file(model), model)
 
 
@@ -68,7 +72,8 @@ def read_config(path: Path, model: str) -> Any:
         reason = first_line(error.__cause__ or error)  # the outer error names only the field
         raise InputError(f"The config.json of {model} is not valid: {reason}") from error
     is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    if config.is_encoder_decoder or is_encoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    generates = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or is_multimodal(config)
+    if config.is_encoder_decoder or is_encoder or not generates:
         what = (
             "a sequence-to-sequence model"
             if config.is_encoder_decoder
@@ -80,11 +85,25 @@ def read_config(path: Path, model: str) -> Any:
     return config
 
 
-def parameter_count(config: Any) -> int:
+def is_multimodal(config: Any) -> bool:
+    return type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING
+
+
+def auto_class(config: Any) -> Any:
+    """What loads the model to run on text: the language model alone, where transformers has it alone."""
+    return AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModelForMultimodalLM
+
+
+def empty_model(config: Any, loader: Any = None, **options: Any) -> Any:
+    """On the meta device, which has no memory."""
     config = copy.deepcopy(config)
     config._attn_implementation = "eager"  # left to choose, some models fetch an attention kernel
     with torch.device("meta"):
-        return int(AutoModelForCausalLM.from_config(config, trust_remote_code=False).num_parameters())
+        return (loader or auto_class(config)).from_config(config, trust_remote_code=False, **options)
+
+
+def parameter_count(config: Any) -> int:
+    return int(empty_model(config).num_parameters())
 
 
 def download_weights(model: str, watch: Watch) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
@@ -12,10 +12,11 @@ from transformers import PreTrainedTokenizerBase
 from transformers.cache_utils import Cache
 
 from kvlens.caches import CacheSpec
+from kvlens.caches.backend import Workload
 from kvlens.caches.feeding import steps_until_flush
 from kvlens.caches.size import Usage
 from kvlens.geometry import Geometry
-from kvlens.runs import Watch, ignore
+from kvlens.runs import Environment, Watch, ignore
 
 
 @dataclass(frozen=True)
@@ -56,10 +57,15 @@ class Engine(Protocol):
     def step(self, tokens: Tensor, cache: Cache) -> Tensor:
         """tokens [batch] -> the next logits [batch, vocabulary]."""
 
-    def step_together(self, tokens: Sequence[int], caches: Sequence[Cache]) -> Tensor:
-        """One token for each cache, of one sequence each -> the next logits [caches, vocabulary]."""
-        pairs = zip(tokens, caches, strict=True)
-        return torch.cat([self.step(torch.tensor([token]), cache) for token, cache in pairs])
+    def step_together(self, tokens: Sequence[int], caches: Sequence[Cache]) -> list[Tensor | Exception]:
+        """One token for each cache of one sequence -> its next logits [vocabulary], or what it raised."""
+        outcomes: list[Tensor | Exception] = []
+        for token, cache in zip(tokens, caches, strict=True):
+            try:
+                outcomes.append(self.step(torch.tensor([token]), cache)[0])
+            except Exception as error:  # one cache's fault must not take the others down
+                outcomes.append(error)
+        return outcomes
 
     def copy_cache(self, cache: Cache) -> Cache:
         return copy.deepcopy(cache)
@@ -69,3 +75,49 @@ class Engine(Protocol):
 
     def steps_until_flush(self, cache: Cache) -> int | None:
         return steps_until_flush(cache)
+
+
+class ModelEngine(Engine, Protocol):
+    """An engine that a model is loaded into. It runs the reference, so a whole experiment can rest on it."""
+
+    runtime: str | None = None  # the program whose own caches these are, if they are not KV Lens's
+    prefills_exactly: bool = True  # whether `fill_cache` stores an exact pass, or reads the prompt again
+
+    @property
+    @abstractmethod
+    def vocabulary_size(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def stop_tokens(self) -> set[int]: ...
+
+    @property
+    @abstractmethod
+    def weight_bytes(self) -> int: ...
+
+    @abstractmethod
+    def environment(self) -> Environment: ...
+
+    @abstractmethod
+    def fingerprint(self, watch: Watch = ignore) -> str:
+        """A digest of every weight and of the configuration, but not of the model's name."""
+
+    @abstractmethod
+    def check_cache(self, spec: CacheSpec, workload: Workload) -> None:
+        """Raise InputError unless this engine can run `spec` on this model and workload."""
+
+    @abstractmethod
+    def prepare(self, positions: int) -> None:
+        """Build now whatever steps up to this position would build and keep, so that no lane pays for it."""
+
+    @abstractmethod
+    def feed(self, tokens: Tensor, cache: Cache) -> Tensor:
+        """tokens [batch, count] -> the logits after the last [batch, vocabulary]."""
+
+    @abstractmethod
+    def logits_as_decoded(self, tokens: Tensor, cache: Cache, watch: Watch = ignore) -> Iterator[Tensor]:
+        """tokens [count] -> the logits that stepping would give, a pass at a time [some, vocabulary]."""
+
+    @abstractmethod
+    def forget_prefill(self) -> None:
+        """Let go of the last prefill, which is otherwise kept for the same prompt."""

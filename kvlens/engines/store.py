@@ -11,11 +11,13 @@ import torch
 import transformers
 from huggingface_hub import try_to_load_from_cache
 from safetensors import safe_open
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from kvlens.engines import hub
 from kvlens.engines.devices import available_bytes, choose_device, compute_dtype
 from kvlens.engines.forward import TransformersEngine
+from kvlens.engines.protocol import ModelEngine
+from kvlens.engines.templates import taking_plain_text
 from kvlens.errors import InputError, first_line
 from kvlens.geometry import Geometry
 from kvlens.kernels.attention import fused_kernel
@@ -39,13 +41,19 @@ class EngineStore:
 
     def __init__(self, budget: int | None = None) -> None:
         self._budget = budget
-        self._kept: list[TransformersEngine] = []  # the most recently used last
+        self._kept: list[ModelEngine] = []  # the most recently used last
         # A paused run holds on to its model, which must then be counted, and not loaded again.
-        self._alive: WeakValueDictionary[tuple[str, str, str], TransformersEngine] = WeakValueDictionary()
+        self._alive: WeakValueDictionary[tuple[str, str, str], ModelEngine] = WeakValueDictionary()
 
     def get(
         self, model: str, device: str = "auto", engine: str = "auto", watch: Watch = ignore
     ) -> TransformersEngine:
+        """For an experiment that works on the torch model itself."""
+        return cast(TransformersEngine, self.get_any(model, device, engine, watch))
+
+    def get_any(
+        self, model: str, device: str = "auto", engine: str = "auto", watch: Watch = ignore
+    ) -> ModelEngine:
         key = (model.strip(), choose_device(device).type, engine)
         if (found := self._alive.get(key)) is None:
             found = self._alive[key] = load_engine(*key, watch, partial(self._make_room, key[0]))
@@ -114,7 +122,7 @@ def load_engine(
             dtype = _checkpoint_dtype(model)
     check_room(dtype.itemsize)
     watch(Progress(f"Loading {model}"))
-    network, tokenizer = _load(model, dtype, target)
+    network, tokenizer = _load(model, config, dtype, target)
     if not obstacle:
         watch(COMPILING)
         compiled = _compile(network, tokenizer)
@@ -171,16 +179,16 @@ def _checkpoint_dtype(model: str) -> torch.dtype:
     return _STORED_DTYPES.get(stored.pop(), torch.float32) if len(stored) == 1 else torch.float32
 
 
-def _load(model: str, dtype: torch.dtype, device: torch.device) -> tuple[Any, Any]:
+def _load(model: str, config: Any, dtype: torch.dtype, device: torch.device) -> tuple[Any, Any]:
     source = hub.local_folder(model) or model
     placement = {"cuda": "auto", "mps": "mps"}.get(device.type)  # "auto" spreads a model over the GPUs
     with hub.explaining_failures(model):
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-        network, report = AutoModelForCausalLM.from_pretrained(
+        network, report = hub.auto_class(config).from_pretrained(
             source, dtype=dtype, device_map=placement, trust_remote_code=False, output_loading_info=True
         )
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
         raise InputError(
             f"The checkpoint of {model} lacks {missing[0]}, so it is not a whole language model."
         )
-    return network, tokenizer
+    return network, taking_plain_text(tokenizer) if hub.is_multimodal(config) else tokenizer
