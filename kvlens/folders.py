@@ -8,4 +8,6 @@ from platformdirs import user_cache_path
 
 def cache_folder() -> Path:
     chosen = os.environ.get("KVLENS_CACHE")
-    return Path(chosen).expanduser() if chosen else user_cache_path("kvlens", appauthor=False)
+    if chosen:
+        return Path(os.path.expanduser(chosen))  # noqa: PTH111  (Path's own raises on an unknown user)
+    return user_cache_path("kvlens", appauthor=False)

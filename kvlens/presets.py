@@ -65,6 +65,10 @@ def recorded_run_path() -> Path:
     return folder() / "recorded" / "compare.json"
 
 
+def tool_calls_path() -> Path:
+    return folder() / "conversations" / "tool-calls.jsonl"
+
+
 def _prompt_text(name: object) -> str:
     if not isinstance(name, str):
         raise InputError("prompts.toml has an entry without a name. Give it the name of its text file.")

@@ -1,14 +1,19 @@
 import csv
 import io
 import json
+from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from benchmarks.tiny import SMOLLM
 from kvlens import presets
 from kvlens.errors import InputError
-from kvlens.inputs.promptsets import parse_prompt_set, read_prompt_set, shipped_passages
+from kvlens.inputs.promptsets import parse_prompts, read_prompts, shipped_passages
 
+INPUTS = Path(__file__).parent / "inputs"
+TWO = ["Explain how a canal lock works", "Write a short poem about the sea"]
 LINES = ["Où est le café, s'il vous plaît?", 'Say "hello"; then stop.', "Name three rivers, longest first."]
 PROMPTS = [*LINES, "Two lines,\n\nwith a gap."]
 
@@ -23,7 +28,7 @@ def table(rows, **dialect):
 def read(tmp_path):
     def read(name, text, encoding="utf-8", **options):
         (tmp_path / name).write_bytes(text.encode(encoding))
-        return read_prompt_set(tmp_path / name, **options)
+        return read_prompts(tmp_path / name, **options).prompts
 
     return read
 
@@ -76,8 +81,6 @@ def test_a_cell_longer_than_the_csv_modules_limit(read):
         lambda text: text,
         lambda text: {"id": "a", "Prompt": text},
         lambda text: {"id": 1, "body": text},
-        lambda text: {"messages": [{"role": "user", "content": text}]},
-        lambda text: {"turns": [text], "category": "writing"},
     ],
 )
 def test_json_lines_and_arrays(read, item):
@@ -142,5 +145,71 @@ def test_shipped_passages_are_long_enough_and_not_the_calibration_set():
 def test_a_prompt_in_two_fields_is_joined_unless_one_is_named():
     lines = '{"instruction": "Add.", "input": "1, 2"}\n{"question": "Who?", "context": "Bees."}\n'
     lines += '{"instruction": "Count.", "input": ""}'
-    assert parse_prompt_set(lines, "a.jsonl") == ["Add.\n\n1, 2", "Bees.\n\nWho?", "Count."]
-    assert parse_prompt_set(lines.split("\n")[0], "a.jsonl", "input") == ["1, 2"]
+    assert parse_prompts(lines, "a.jsonl").prompts == ["Add.\n\n1, 2", "Bees.\n\nWho?", "Count."]
+    assert parse_prompts(lines.split("\n")[0], "a.jsonl", "input").prompts == ["1, 2"]
+
+
+@pytest.mark.parametrize(
+    ("name", "prompts", "origin"),
+    [
+        ("no-header-with-a-usual-word.csv", TWO, "column 3"),
+        ("usual-name-holds-numbers.csv", TWO, "column 2 ('prompt_text')"),
+        ("padded-title.csv", TWO, "column 2 ('sentence')"),
+        (
+            "opens-with-a-quote.tsv",
+            ['"Hello" is a greeting. Explain.', "Say goodbye in three languages."],
+            "column 2",
+        ),
+        ("russian-cp1251.txt", ["Объясните, как работает шлюз на канале."], ""),
+    ],
+)
+def test_files_that_mislead(name, prompts, origin):
+    found = read_prompts(INPUTS / name)
+    assert (found.prompts, found.origin) == (prompts, origin)
+    assert origin in found.summary and f"“{prompts[0]}”" in found.summary
+    assert any("title" in note for note in found.notes) == ("title" in name)
+
+
+def test_another_field_does_not_stand_in_for_a_missing_one():
+    with pytest.raises(InputError, match="line 2 has no field 'prompt'"):
+        read_prompts(INPUTS / "field-missing.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("a.csv", '"\n' * 2_000_000), ("a.jsonl", "{x\n" * 2_000_000), ("a.json", "[" + "1," * 200 + "1]")],
+    ids=["csv", "lines", "array"],
+)
+def test_a_huge_file_is_refused_before_its_rows_are_read(name, text):
+    with pytest.raises(InputError, match="over 100 lines or items"):
+        parse_prompts(text, name, most_entries=100)
+
+
+PIECES = [
+    *',;\t|\n\n" {}[]:',
+    "prompt",
+    "answer",
+    "sep=",
+    "1",
+    "Two words",
+    "A whole sentence.",
+    "---",
+    "#### 1",
+    "é",
+]
+COLUMNS = st.sampled_from([None, None, "0", "2", "prompt", "answer"])
+
+
+@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@given(
+    st.lists(st.sampled_from(PIECES), max_size=25),
+    st.sampled_from(["csv", "csv", "txt", "json"]),
+    COLUMNS,
+    COLUMNS,
+)
+def test_any_text_gives_prompts_or_an_input_error(pieces, suffix, column, answers):
+    try:
+        found = parse_prompts("".join(pieces), f"a.{suffix}", column, answers=answers)
+    except InputError:
+        return
+    assert found.prompts and all(found.prompts) and found.summary

@@ -95,10 +95,12 @@ def test_the_bootstrap_draws_prompts_and_is_seeded():
 def test_the_work_of_summing_up_grows_with_the_prompts_and_not_with_their_square(monkeypatch):
     sizes = []
     monkeypatch.setattr(
-        sweep_tally, "bootstrap", lambda table, seed: sizes.append(table.shape[1]) or table[:, :1]
+        sweep_tally, "bootstrap", lambda table, *_: sizes.append(table.shape[1]) or table[:, :1]
     )
     tally = sweep_tally.Tally(Row(cache="half", backend="half", key_bits=16, value_bits=16), 1000, 0)
-    cell = Cell.model_validate(dict.fromkeys(Cell.model_fields, 1) | {"kl": [0.5]})
+    cell = Cell.model_validate(
+        {name: 1 for name, field in Cell.model_fields.items() if field.is_required()} | {"kl": [0.5]}
+    )
     for prompt in range(1000):
         tally.add(prompt, cell)
         assert tally.row().figures.prompts >= 0.95 * prompt

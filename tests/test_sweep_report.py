@@ -23,7 +23,7 @@ def row(cache, bits, kl, runtime=None, widths=(4, 4), reading=1.0):
         for name in ("kl_mean", "perplexity_ratio", "probability_change", "top1_agreement")
     }
     figures = Figures.model_validate(
-        dict.fromkeys(set(Figures.model_fields) - {"kl_by_prompt"}, 1)
+        dict.fromkeys(set(Figures.model_fields) - {"kl_by_prompt", "kl_by_position"}, 1)
         | estimates
         | {"bits_per_value": bits, "share_reading_codes": reading}
     )

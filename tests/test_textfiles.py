@@ -1,4 +1,5 @@
 import random
+from contextlib import suppress
 
 import pytest
 
@@ -38,3 +39,38 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
     with pytest.raises(UnicodeEncodeError):
         write_atomically(tmp_path / "run.json", "\ud800")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        *((text, "cp1252") for text in ("naïve", "£5 for a coffee", "It’s fine", "Meet me at the café")),
+        ("解释运河船闸如何工作。", "gbk"),
+        ("運河の閘門の仕組みを説明してください。", "cp932"),
+        ("\x1b[1mBold\x1b[0m", "utf-8"),
+        ("x" * 300_000 + "é", "utf-8"),
+        ("", "utf-8"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_short_and_odd_texts(tmp_path, text, encoding):
+    (tmp_path / "p.txt").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "p.txt") == text
+
+
+def test_any_bytes_give_text_or_an_input_error(tmp_path):
+    rng, read = random.Random(0), 0
+    for _ in range(100):
+        start = rng.choice([b"", b"\xff\xfe", b"\xef\xbb\xbf", b"\xff\xfe\0\0"])
+        (tmp_path / "p.txt").write_bytes(
+            start + bytes(rng.choices(b"abc \n\xd8\xe9\x81\xc3", k=rng.randrange(30)))
+        )
+        with suppress(InputError):
+            read += "\r" not in read_text(tmp_path / "p.txt").encode().decode()
+    assert 0 < read < 100
+
+
+@pytest.mark.parametrize("path", ["~nobody-of-this-name/p.txt", "p\0.txt"])
+def test_a_path_that_leads_nowhere(path):
+    with pytest.raises(InputError, match="Check the path"):
+        read_text(path)

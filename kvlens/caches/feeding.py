@@ -48,8 +48,7 @@ def chunks_as_decoded(
     model: Any, input_ids: Tensor, cache: Cache, most_tokens: int = 256
 ) -> Iterator[Tensor]:
     """Those logits, a pass at a time. `most_tokens` bounds the memory that they take."""
-    # LongRoPE takes other frequencies for a whole pass once any position in it is past this one.
-    switch = (getattr(model.config, "rope_parameters", None) or {}).get("original_max_position_embeddings")
+    switch = rope_switch(model)
     while input_ids.shape[1]:
         limits = [input_ids.shape[1], most_tokens, steps_until_flush(cache)]
         if switch:
@@ -59,6 +58,12 @@ def chunks_as_decoded(
             logits = call_model(model, input_ids[:, :count], cache, logits_to_keep=count)
         yield logits
         input_ids = input_ids[:, count:]
+
+
+def rope_switch(model: Any) -> int:
+    """LongRoPE takes other frequencies for a whole pass once any position in it is past this one; else 0."""
+    parameters = getattr(model.config, "rope_parameters", None) or {}
+    return int(parameters.get("original_max_position_embeddings") or 0)
 
 
 def steps_until_flush(cache: Cache) -> int | None:

@@ -1,31 +1,66 @@
-"""Sets of prompts: the shipped passages, and users' TXT, CSV and JSON Lines files."""
+"""Sets of prompts and conversations: the shipped ones, and users' TXT, CSV and JSON files."""
 
-import csv
-import io
-import json
 import re
-from collections import Counter
-from collections.abc import Sequence
-from itertools import pairwise
+from dataclasses import dataclass
+from itertools import pairwise, zip_longest
 from pathlib import Path
 from typing import Any
 
 from kvlens import presets
 from kvlens.errors import InputError
-from kvlens.inputs.textfiles import MAX_FILE_BYTES, normalize_line_ends, read_text
+from kvlens.inputs import records
+from kvlens.inputs.conversation import Conversation
+from kvlens.inputs.found import Found
+from kvlens.inputs.tables import read_table
+from kvlens.inputs.textfiles import normalize_line_ends, read_text
+from kvlens.units import counted
 
 SPLITS = ("auto", "lines", "paragraphs")
-# What a column or a field of prompts is usually called, the likeliest first.
-_USUAL_NAMES = ("prompt", "text", "passage", "question", "instruction", "content", "input", "query")
-_CHAT_NAMES = ("messages", "conversations", "turns")
-_HALVES = (("instruction", "input"), ("context", "question"))  # of one prompt, in order
-_DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\x1f"  # read_text lets no such character through
-_TITLE_ROWS = 10  # a header is looked for this far down
+SHOWN_PROMPTS, SHOWN_CHARACTERS = 3, 60
 _RULE = re.compile(r"^-{3,}[ \t]*$", re.MULTILINE)
-_NAME = re.compile(r"[^\W\d][\w-]{0,29}(?: [\w-]{1,20})?")
+_JSON_OBJECT = re.compile(r'\s*\{\s*"[^"\n]*"\s*:.*\}[ \t]*(\n|$)')
 
-_Row = tuple[int, list[str]]  # the line that it starts on, and its cells
+Prompt = str | Conversation
+
+
+@dataclass(frozen=True)
+class PromptSet:
+    name: str  # of its file
+    prompts: list[Prompt]
+    origin: str  # the column or field that they came from
+    notes: list[str]  # whatever was left out
+
+    @property
+    def summary(self) -> str:
+        """Shows a misreading before any time is spent on it."""
+        noun = "conversation" if holds_conversations(self.prompts) else "prompt"
+        first = " ".join(f"“{excerpt(prompt)}”" for prompt in self.prompts[:SHOWN_PROMPTS])
+        origin = f" from {self.origin}" if self.origin else ""
+        return f"{self.name}: {counted(len(self.prompts), noun)}{origin}, starting with {first}"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The fields of a `PromptSetSettings` that stand for this set."""
+        origin = [f"The prompts were read from {self.origin}."] if self.origin else []
+        return {"prompts": self.prompts, "source": self.name, "source_notes": origin + self.notes}
+
+
+def holds_conversations(prompts: list[Prompt] | None) -> bool:
+    return any(isinstance(prompt, Conversation) for prompt in prompts or ())
+
+
+def as_text(prompt: Prompt) -> str:
+    return prompt if isinstance(prompt, str) else prompt.text
+
+
+def as_conversation(prompt: Prompt) -> Conversation:
+    return Conversation.asking(prompt) if isinstance(prompt, str) else prompt
+
+
+def excerpt(prompt: Prompt) -> str:
+    """Of a conversation, its last question: the beginnings are often all the same."""
+    text = " ".join((prompt if isinstance(prompt, str) else prompt.last_question)[:1000].split())
+    return text if len(text) <= SHOWN_CHARACTERS else text[: SHOWN_CHARACTERS - 1] + "…"
 
 
 def shipped_passages() -> list[str]:
@@ -33,32 +68,82 @@ def shipped_passages() -> list[str]:
     return [read_text(path).strip() for path in sorted((presets.folder() / "passages").glob("*.txt"))]
 
 
-def read_prompt_set(path: str | Path, column: str | None = None, split: str = "auto") -> list[str]:
+def shipped_conversations() -> list[Prompt]:
+    """Model-written requests, each of which calls for a tool."""
+    return read_prompts(presets.tool_calls_path()).prompts
+
+
+def read_prompts(
+    path: str | Path,
+    column: str | None = None,
+    split: str = "auto",
+    answers: str | None = None,
+    as_chats: bool = False,
+) -> PromptSet:
     """The prompts of a file, in order. `column` is a CSV column's name or its number from 1, or a JSON
-    field's name. `split` says what parts the prompts of a text file."""
-    return parse_prompt_set(read_text(path), Path(path).name, column, split)
+    field's name, and `answers` is the same for the expected answers. `split` says what parts the prompts
+    of a text file. With `as_chats`, each plain prompt becomes a user's question."""
+    name = Path(path).name.encode(errors="replace").decode()
+    return parse_prompts(read_text(path), name, column, split, answers, as_chats)
 
 
-def parse_prompt_set(text: str, name: str, column: str | None = None, split: str = "auto") -> list[str]:
-    """The same from a file's text and name."""
+def parse_prompts(
+    text: str,
+    name: str,
+    column: str | None = None,
+    split: str = "auto",
+    answers: str | None = None,
+    as_chats: bool = False,
+    most_entries: int | None = None,
+) -> PromptSet:
+    """The same from a file's text and name. One of over `most_entries` lines or items is refused unread."""
     if split not in SPLITS:
         raise InputError(f"Unknown split {split!r}. Choose from {', '.join(SPLITS)}.")
-    suffix, column = Path(name).suffix.lower(), (column or "").strip() or None
+    column, answers = ((each or "").strip() or None for each in (column, answers))
+    suffix = Path(name).suffix.lower()
+    is_json = suffix in (".jsonl", ".ndjson", ".json") or _JSON_OBJECT.match(text)
     try:
-        if suffix in (".jsonl", ".ndjson", ".json") or re.match(
-            r'\s*\{\s*"[^"\n]*"\s*:.*\}[ \t]*(\n|$)', text
-        ):
-            prompts = _from_json(text, column)
-        elif suffix in (".csv", ".tsv") or column:
-            prompts = _from_table(text, column)
+        items = records.items_of(text) if is_json else None
+        if most_entries and (text.count("\n") if items is None else len(items)) > most_entries:
+            raise InputError(
+                f"it has over {most_entries:,} lines or items, the limit here. Use a part of it."
+            )
+        if is_json:
+            found = records.read_records(records.lines_of(text) if items is None else items, column, answers)
+        elif suffix in (".csv", ".tsv") or column or answers:
+            found = read_table(text, column, answers)
         else:
-            prompts = _from_text(text, split)
+            found = Found([*_from_text(text, split)])
     except InputError as error:
         raise InputError(f"{name}: {error}") from error
-    prompts = [normalize_line_ends(prompt).strip() for prompt in prompts if prompt.strip()]
+    as_chats = as_chats or holds_conversations(found.prompts)
+    prompts: list[Prompt] = []
+    for prompt, answer in zip_longest(found.prompts, found.answers):
+        if isinstance(prompt, Conversation):
+            prompts.append(prompt.model_copy(update={"answer": answer}))
+        elif prompt := normalize_line_ends(prompt).strip():
+            prompts.append(Conversation.asking(prompt, answer) if as_chats else prompt)
     if not prompts:
         raise InputError(f"{name} holds no prompts. Give a file with one on each line or row.")
-    return prompts
+    if found.origin and (empty := len(found.prompts) - len(prompts)):
+        found.notes.append(f"Left out, as empty: {counted(empty, 'prompt')}.")
+    return PromptSet(name, prompts, found.origin, found.notes)
+
+
+def parse_prompt_set(text: str, name: str, column: str | None = None) -> list[Prompt]:
+    return parse_prompts(text, name, column).prompts
+
+
+def is_chat_file(text: str) -> bool:
+    """Whether a text that was given as one prompt looks like a file of conversations."""
+    if not text.lstrip().startswith(("{", "[")):
+        return False
+    try:
+        items = records.items_of(text) or records.lines_of(text.lstrip().partition("\n")[0])
+    except InputError:
+        return False
+    values = [item.value for item in items[:10]]
+    return any(isinstance(value, dict) for value in values) and records.holds_chats(items[:10])
 
 
 def _from_text(text: str, split: str) -> list[str]:
@@ -73,166 +158,3 @@ def _from_text(text: str, split: str) -> list[str]:
         ]
         split = "paragraphs" if len(paragraphs) > 1 and 2 * sum(carried) > len(carried) else "lines"
     return paragraphs if split == "paragraphs" else text.split("\n")
-
-
-def _from_json(text: str, field: str | None) -> list[str]:
-    try:
-        whole = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        if isinstance(error, json.JSONDecodeError) and re.match(r"\s*\[", text) and error.msg != "Extra data":
-            raise InputError(f"line {error.lineno} is not valid JSON ({error.msg}). Mend it.") from error
-        lines = ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
-        return [_text_of(_parse_line(number, line), field, f"line {number}") for number, line in lines]
-    if isinstance(whole, dict) and isinstance(whole.get("prompts"), list):
-        whole = whole["prompts"]
-    items = whole if isinstance(whole, list) else [whole]
-    return [_text_of(item, field, f"item {number}") for number, item in enumerate(items, 1)]
-
-
-def _parse_line(number: int, line: str) -> Any:
-    try:
-        return json.loads(line.strip().lstrip("\ufeff").removesuffix(","), strict=False)
-    except (ValueError, RecursionError) as error:
-        reason = getattr(error, "msg", "it is too deep or too long")
-        raise InputError(
-            f"line {number} is not valid JSON ({reason}). Put one object on each line."
-        ) from error
-
-
-def _text_of(item: Any, field: str | None, place: str) -> str:
-    if isinstance(item, dict):
-        keys = list(item)
-        found = _find_name(keys, [field] if field else [*_USUAL_NAMES, *_CHAT_NAMES])
-        texts = [index for index, key in enumerate(keys) if isinstance(item[key], str)]
-        if found is None and (field or len(texts) != 1):
-            raise InputError(
-                f"{place} has no field {field or 'prompt'!r}. Name one as the column: {_listed(keys)}."
-            )
-        chosen = texts[0] if found is None else found
-        halves = ([_find_name(keys, [name]) for name in pair] for pair in _HALVES if not field)
-        whole = next((pair for pair in halves if chosen in pair and set(pair) <= set(texts)), None)
-        parts = [item[key] for index in whole or () for at, key in enumerate(keys) if at == index]
-        item = "\n\n".join(part for part in parts if part.strip()) if whole else item[keys[chosen]]
-    if isinstance(item, list):  # a chat
-        turns = [turn.get("content", turn.get("value")) if isinstance(turn, dict) else turn for turn in item]
-        item = "\n\n".join(turns) if all(isinstance(turn, str) for turn in turns) else None  # type: ignore[arg-type]
-    if not isinstance(item, str) or re.search("[\ud800-\udfff]", item):
-        raise InputError(f"the prompt of {place} is not text. Mend it, or name another field as the column.")
-    return item
-
-
-def _from_table(text: str, column: str | None) -> list[str]:
-    if declared := re.match(r'"?sep=(.)"?\n', text, re.IGNORECASE):  # Excel's hint
-        text = text[declared.end() - 1 :]
-    delimiters = declared[1] if declared else _DELIMITERS
-    number = int(column) if column and re.fullmatch(r"\d{1,6}", column, re.ASCII) else None
-    names = [column] if column and number is None else _USUAL_NAMES
-    delimiter, header_row = _find_header(text, delimiters, names) or (
-        _guess_delimiter(text, delimiters),
-        None,
-    )
-    rows = _rows(text, delimiter)
-    if not rows:
-        return []
-    if header_row is None:
-        width = Counter(len(cells) for _, cells in rows).most_common(1)[0][0]
-        rows = rows[next(at for at, (_, cells) in enumerate(rows) if len(cells) >= width) :]  # past a title
-        if column and number is None:
-            raise InputError(f"there is no column {column!r}. The first row has {_listed(rows[0][1])}.")
-        chosen = _longest_column(rows, width) if number is None else number - 1
-        body = rows[_starts_with_header(rows, chosen) :]
-    else:
-        header, body = rows[header_row][1], rows[header_row + 1 :]
-        width, chosen = len(header), (_find_name(header, names) or 0) if number is None else number - 1
-    if not 0 <= chosen < width:
-        raise InputError(f"there is no column {number}. Choose from 1 to {width}.")
-    for line, cells in body:
-        if any(cell.strip() for cell in cells[width:]):
-            raise InputError(
-                f"line {line} has {len(cells)} cells where {width} were expected. "
-                f"Put double quotes around a text that holds {delimiter!r}."
-            )
-    return [cells[chosen] for _, cells in body if chosen < len(cells)]
-
-
-def _rows(text: str, delimiter: str, lenient: bool = False) -> list[_Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_FILE_BYTES))
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=not lenient)
-    rows, line = [], 1
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                rows.append((line, cells))
-            line = reader.line_num + 1
-    except csv.Error as error:
-        if "expected after" in str(error) and (trimmed := _trim_after_quotes(text, delimiter)) != text:
-            return _rows(trimmed, delimiter)
-        raise InputError(
-            f'the quotes of the row on line {line} do not pair up. Write a quote inside a text as "".'
-        ) from error
-    return rows
-
-
-def _trim_after_quotes(text: str, delimiter: str) -> str:
-    """Without the spaces that pad a quoted cell, which the strict reader refuses."""
-    edge = re.escape(delimiter) + "\n"
-    return re.sub(rf'((?<![^{edge}]) *"(?:[^"]|"")*+")[ \t]*?(?=[{edge}]|\Z)', r"\1", text)
-
-
-def _find_header(text: str, delimiters: str, names: Sequence[str]) -> tuple[str, int] | None:
-    """The delimiter and the row of a header that has one of the names."""
-    found = []
-    for delimiter in delimiters:
-        for index, (_, cells) in enumerate(_rows(text[:20_000], delimiter, lenient=True)[:_TITLE_ROWS]):
-            are_labels = all(len(cell) <= 60 and not cell.endswith((".", "?", "!")) for cell in cells)
-            if are_labels and _find_name(cells, names) is not None:
-                found.append((len(cells), -index, delimiter))
-    if not found:
-        return None
-    width, index, delimiter = max(found)
-    return (delimiter if width > 1 else _NO_DELIMITER), -index
-
-
-def _guess_delimiter(text: str, delimiters: str) -> str:
-    """The one that gives most rows the same number of cells, and is not merely punctuation."""
-    best = (0.5, _NO_DELIMITER)
-    for delimiter in delimiters:
-        rows = [cells for _, cells in _rows(text[:1_000_000], delimiter, lenient=True)]
-        if not rows:
-            break
-        width, count = Counter(map(len, rows)).most_common(1)[0]
-        is_tight = len(re.findall(rf'{re.escape(delimiter)}(?:(?<!\d.)\S|[^\s\d]| *")', text)) >= count
-        is_numbered = 2 * sum(cells[0].strip().isdigit() for cells in rows) >= count
-        if width > 1 and (is_tight or is_numbered or delimiter in "\t|") and count / len(rows) > best[0]:
-            best = (count / len(rows), delimiter)
-    return best[1]
-
-
-def _longest_column(rows: list[_Row], width: int) -> int:
-    sizes = [sum(len(cells[at]) for _, cells in rows if at < len(cells)) for at in range(width)]
-    ranked = sorted(sizes, reverse=True)
-    longest = sizes.index(ranked[0])
-    labels = sum(bool(_NAME.fullmatch(cells[longest].strip())) for _, cells in rows if longest < len(cells))
-    if width > 1 and (ranked[0] < 2 * ranked[1] or labels == len(rows)):
-        raise InputError(
-            f"no one column clearly holds the prompts (line {rows[0][0]} has {_listed(rows[0][1])}). "
-            "Choose the column by its name or number."
-        )
-    return longest
-
-
-def _starts_with_header(rows: list[_Row], column: int) -> bool:
-    """A name above cells that are mostly no names."""
-    first, *others = [cells[column].strip() for _, cells in rows if 0 <= column < len(cells)] or [""]
-    texts = [text for text in others if not _NAME.fullmatch(text)]
-    return bool(_NAME.fullmatch(first)) and 2 * len(texts) > len(others)
-
-
-def _find_name(cells: list[str], names: Sequence[str]) -> int | None:
-    folded = [cell.strip().casefold() for cell in cells]
-    spellings = (spelling for name in names for spelling in (name.casefold(), name.casefold() + "s"))
-    return next((folded.index(spelling) for spelling in spellings if spelling in folded), None)
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(repr(name[:30]) for name in names[:12]) or "none"

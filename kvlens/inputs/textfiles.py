@@ -1,33 +1,41 @@
 """Users' files: read however they were saved, and written so that a crash loses nothing."""
 
-import codecs
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
+
+import chardet
 
 from kvlens.errors import InputError
 from kvlens.units import MIB, format_bytes
 
 MAX_FILE_BYTES = 64 * MIB
-_MARKS = (  # UTF-32's little-endian mark begins with UTF-16's, so it comes first
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
+# One code page for each script. Between two of one script, a short text is often taken for the wrong one.
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp1252", "cp1251", "gb18030", "big5", "cp932", "cp949"),
 )
-_BINARY_SIGNATURES = (b"%PDF-", b"PK\x03\x04", b"{\\rtf")
-_CONTROL_CHARACTERS = frozenset(map(chr, range(32))) - frozenset("\t\n\r\f\v\x1b")
+_TERMINAL_CODES = bytes.maketrans(b"\x1a\x1b", b"  ")  # text has them, and chardet takes them for binary
+_NOT_TEXT = re.compile(r"\A\{\\rtf|[\x00-\x08\x0e-\x1a\x1c-\x1f]")
+
+
+def expanded(path: str | Path) -> Path:
+    """With `~` as the home folder. `Path.expanduser` raises on a `~name` that is nobody's."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def read_text(path: str | Path) -> str:
-    """The file's text with `\\n` line ends, from UTF-8, UTF-16, UTF-32 or Windows-1252."""
-    path = Path(path).expanduser()
+    """The file's text with `\\n` line ends, from Unicode or a common Windows code page."""
+    path = expanded(path)
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except ValueError as error:
+        raise InputError(f"{str(path)!r} cannot be the name of a file. Check the path.") from error
     if len(data) > MAX_FILE_BYTES:
         raise InputError(
             f"{path.name} is over the limit of {format_bytes(MAX_FILE_BYTES)}. Use a smaller file."
@@ -43,29 +51,13 @@ def normalize_line_ends(text: str) -> str:
 
 
 def _decode(data: bytes) -> str | None:
-    if data.startswith(_BINARY_SIGNATURES):
+    sample = data.translate(_TERMINAL_CODES)
+    encoding = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=MAX_FILE_BYTES)["encoding"]
+    try:
+        text = data.decode(encoding).lstrip("\ufeff").removesuffix("\x1a") if encoding else None  # DOS's ^Z
+    except UnicodeDecodeError:
         return None
-    for encoding in _likely_encodings(data):
-        try:
-            text = data.decode(encoding).lstrip("\ufeff").removesuffix("\x1a")  # DOS ends files with ^Z
-        except UnicodeDecodeError:
-            continue
-        if _CONTROL_CHARACTERS.isdisjoint(text):
-            return text
-    return None
-
-
-def _likely_encodings(data: bytes) -> list[str]:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return [encoding]
-    if b"\0" not in data:
-        return ["utf-8"] if data.startswith(codecs.BOM_UTF8) else ["utf-8", "cp1252"]
-    # UTF-16 without a mark: spaces and Latin letters leave their zero bytes all on one side.
-    even, odd = data[::2].count(0), data[1::2].count(0)
-    if max(even, odd) < len(data) / 40 or min(even, odd) > max(even, odd) / 8:
-        return []
-    return ["utf-16-le" if odd > even else "utf-16-be"]
+    return None if text is None or _NOT_TEXT.search(text) else text
 
 
 def read_json_object(path: str | Path) -> dict[str, Any]:
@@ -84,7 +76,7 @@ def read_json_object(path: str | Path) -> dict[str, Any]:
 
 def check_writable(path: str | Path) -> None:
     """Refuse an output path before the work is done, not after."""
-    path = Path(path).expanduser().absolute()
+    path = expanded(path).absolute()
     folder = next(parent for parent in path.parents if parent.exists())
     if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
         raise InputError(f"Cannot write {path}. Give a file name in a folder that you can write to.")
@@ -92,7 +84,7 @@ def check_writable(path: str | Path) -> None:
 
 def write_atomically(path: str | Path, text: str) -> None:
     """Afterwards the file holds its old content or all of the new, whenever the process dies."""
-    path = Path(path).expanduser()
+    path = expanded(path)
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -57,12 +57,17 @@ class Scores:
 
 
 def read_reference(
-    engine: TransformersEngine, token_ids: Sequence[int], prefix: int, watch: Watch = ignore
+    engine: TransformersEngine,
+    token_ids: Sequence[int],
+    prefix: int,
+    watch: Watch = ignore,
+    prefill: Prefill | None = None,
 ) -> Reference:
-    """Prefill `prefix` tokens exactly, and score the `len(token_ids) - prefix - 1` that follow the next."""
+    """Prefill `prefix` tokens exactly, unless that `prefill` is given, and score the
+    `len(token_ids) - prefix - 1` that follow the next."""
     if not 0 < prefix < len(token_ids) - 1:
         raise InputError(f"A text of {len(token_ids)} tokens leaves none to score after {prefix}. Use more.")
-    prefill = engine.prefill(list(token_ids[:prefix]), watch)
+    prefill = prefill or engine.prefill(list(token_ids[:prefix]), watch)
     fed, targets = torch.tensor(token_ids[prefix:-1]), torch.tensor(token_ids[prefix + 1 :])
     cache = engine.fill_cache(FULL, prefill, watch)
     log_probs = torch.empty(len(fed), len(prefill.logits), dtype=torch.float64)

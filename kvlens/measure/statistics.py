@@ -31,18 +31,32 @@ def mean_and_error(samples: Sequence[float], block: int = 1) -> tuple[float | No
     return mean, math.hypot(*sums) * math.sqrt(len(sums) / (len(sums) - 1)) / len(samples)
 
 
-def bootstrap(by_prompt: NDArray[np.float64], seed: int) -> NDArray[np.float64]:
+def bootstrap(
+    by_prompt: NDArray[np.float64], seed: int, weights: NDArray[np.float64] | None = None
+) -> NDArray[np.float64]:
     """[figures, prompts] -> [figures, 3]: each mean and the ends of its 95% interval; from one prompt, the
-    mean alone. Whole prompts are drawn, since the tokens of one are not independent."""
-    means, count = by_prompt.mean(1, keepdims=True), by_prompt.shape[1]
+    mean alone. Whole prompts are drawn, since the tokens of one are not independent. With each prompt's
+    number of tokens as its weight, the means are over tokens."""
+    count = by_prompt.shape[1]
+    weights = np.ones(count) if weights is None else weights
+    sums = by_prompt * weights
+    means = sums.sum(1, keepdims=True) / weights.sum()
     if count < 2:
         return means
     generator = np.random.default_rng(seed)
     batches = (generator.integers(count, size=(100, count)) for _ in range(RESAMPLES // 100))
-    resampled = np.hstack([by_prompt[:, draws].mean(-1) for draws in batches])
+    resampled = np.hstack([sums[:, draws].sum(-1) / weights[draws].sum(-1) for draws in batches])
     # Plain percentiles take the sample's spread for the true one. Widen them as Student's t would.
     tail = NormalDist().cdf(-student_t(count) * (count / (count - 1)) ** 0.5)
     return np.hstack([means, np.quantile(resampled, [tail, 1 - tail], axis=1).T])
+
+
+def wilson_interval(passed: int, cases: int) -> tuple[float, float]:
+    """95%, of a share. Unlike a bootstrap's, it has a width also when every case passed."""
+    z = NormalDist().inv_cdf(0.975)
+    centre = (passed + z * z / 2) / (cases + z * z)
+    spread = z * math.sqrt(passed * (cases - passed) / cases + z * z / 4) / (cases + z * z)
+    return max(0.0, centre - spread), min(1.0, centre + spread)
 
 
 def kl_ratio(ours: Sequence[float], theirs: Sequence[float]) -> tuple[float, float, float] | None:

@@ -5,7 +5,9 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from kvlens.runs.base import ModelSettings, Nats, Record, Run
+from kvlens.inputs.conversation import Conversation
+from kvlens.runs.base import Nats, Record, Run
+from kvlens.runs.prompts import PromptSetSettings, Scored
 
 DEFAULT_LIKE = "packed:3"
 USUAL_CONTEXT = 4096
@@ -13,7 +15,7 @@ DEFAULT_TEXTS, FEWEST_TEXTS, MOST_TEXTS = 12, 4, 64
 PROMPT_TOKENS, SCORED_TOKENS = 512, 160
 
 
-class TuneSettings(ModelSettings):
+class TuneSettings(PromptSetSettings):
     # The goal is exactly one of these four.
     like: str | None = None  # the bytes of this spec
     bits: float | None = Field(default=None, gt=0, le=64)  # a value
@@ -22,8 +24,7 @@ class TuneSettings(ModelSettings):
 
     tokens: int | None = Field(default=None, ge=128, le=10**9)  # the context that bytes are counted at
     batch: int = Field(default=1, ge=1, le=10**9)
-    # None stands for the shipped passages. A user's prompts stay out of the saved run.
-    prompts: list[str] | None = Field(default=None, exclude=True)
+    prompts: list[str | Conversation] | None = Field(default=None, exclude=True)
     texts: int = Field(default=DEFAULT_TEXTS, ge=FEWEST_TEXTS, le=MOST_TEXTS)  # at most; half are held out
     prompt_tokens: int = Field(default=PROMPT_TOKENS, ge=128, le=2**20)
     scored_tokens: int = Field(default=SCORED_TOKENS, ge=8, le=4096)
@@ -75,6 +76,8 @@ class TuneRun(Run):
     context_tokens: int
     budget_bytes: int | None  # None with a KL limit
     own_prompts: bool
+    scored: Scored = "text"
+    notes: list[str] = Field(default=[], max_length=64)  # whatever was done to the prompts
     tuning_texts: int
     held_out_texts: int
     sensitivity: list[Sensitivity] = []

@@ -18,9 +18,10 @@ from kvlens.caches import parse_spec
 from kvlens.caches.scales import load_calibration
 from kvlens.engines import TransformersEngine
 from kvlens.errors import InputError
-from kvlens.inputs.textfiles import check_writable, read_json_object, write_atomically
+from kvlens.inputs.textfiles import check_writable, expanded, read_json_object, write_atomically
 from kvlens.runs import Progress, Watch
 from kvlens.runs.base import Record
+from kvlens.runs.outcomes import Outcome
 from kvlens.runs.sweep.rows import Nats, Share
 
 SCHEMA = 1
@@ -44,13 +45,15 @@ class Cell(Record):
     share_reading_codes: Share
     cache_bytes: int
     bits_per_value: float
+    outcome: Outcome | None = None
+    replies: tuple[str, str] | None = None  # the cache's and the reference's, only if the outcome has a fault
 
 
 class CellFolder:
     """Without a path, it keeps nothing."""
 
     def __init__(self, path: str | None) -> None:
-        self._path = None if path is None else Path(path).expanduser()
+        self._path = None if path is None else expanded(path)
         if self._path is not None:
             check_writable(self._path / "cell.json")
 

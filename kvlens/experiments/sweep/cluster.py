@@ -12,6 +12,7 @@ from kvlens.engines import hub, load_engine
 from kvlens.errors import InputError, first_line
 from kvlens.experiments.sweep.cells import Cell
 from kvlens.experiments.sweep.worker import CellOrder, Failure, Schedule, Worker
+from kvlens.inputs.textfiles import expanded
 from kvlens.runs import Progress, Watch, ignore
 from kvlens.runs.sweep import SweepSettings
 from kvlens.runs.sweep.rows import Speed
@@ -53,7 +54,7 @@ class Cluster:
                 'A scheduler needs Dask, which is not installed. Run pip install "dask[distributed]".'
             ) from error
         self._dask, self._watch = distributed, watch
-        folder = Path(settings.model).expanduser()  # a worker has another working directory
+        folder = expanded(settings.model)  # a worker has another working directory
         model = str(folder.absolute()) if folder.is_dir() else settings.model
         self._model = model, settings.device, settings.engine
         self._timer: str | None = None  # the worker that times all caches

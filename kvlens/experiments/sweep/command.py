@@ -6,11 +6,10 @@ from typing import Annotated
 
 import typer
 
-from kvlens import terminal
+from kvlens import prompt_options, terminal
 from kvlens.errors import InputError
 from kvlens.experiments.sweep import sweep
 from kvlens.folders import cache_folder
-from kvlens.inputs.promptsets import read_prompt_set
 from kvlens.runs.sweep import KL_LIMIT, PROMPT_TOKENS, SCORED_TOKENS, USUAL_PROMPTS, SweepSettings
 
 
@@ -21,19 +20,24 @@ def command(
         str, typer.Option(help="Widths such as 8,4,2. Each is paired with each of --value-bits.")
     ] = "",
     value_bits: Annotated[str, typer.Option(help="The same for values.")] = "",
-    prompts: Annotated[
-        Path | None, typer.Option(help="A TXT, CSV or JSON Lines file.", show_default="the shipped passages")
+    prompts: prompt_options.Prompts = None,
+    column: prompt_options.Column = None,
+    split: prompt_options.Split = "auto",
+    score: prompt_options.Score = "auto",
+    outcomes: Annotated[
+        bool, typer.Option("--outcomes", help="Let each cache write its own replies too, and judge them.")
+    ] = False,
+    answers: Annotated[
+        str | None, typer.Option(help="The column or field of expected answers; implies --outcomes.")
     ] = None,
-    column: Annotated[str | None, typer.Option(help="The file's column or field that holds them.")] = None,
-    split: Annotated[
-        str, typer.Option(help="What parts a TXT's prompts: auto, lines or paragraphs.")
-    ] = "auto",
     count: Annotated[
         int | None,
         typer.Option(help="Prompts to score.", show_default=f"all of a file's, else {USUAL_PROMPTS}"),
     ] = None,
-    prompt_tokens: Annotated[int, typer.Option(help="Prefilled from each prompt.")] = PROMPT_TOKENS,
-    scored_tokens: Annotated[int, typer.Option(help="Scored after those.")] = SCORED_TOKENS,
+    prompt_tokens: Annotated[int, typer.Option(help="Prefilled from each text.")] = PROMPT_TOKENS,
+    scored_tokens: Annotated[
+        int, typer.Option(help="Scored after those; of a reply, at most.")
+    ] = SCORED_TOKENS,
     kl_limit: Annotated[
         float, typer.Option(help="The most mean KL that a recommended cache has.")
     ] = KL_LIMIT,
@@ -54,16 +58,15 @@ def command(
 
     A sweep that was cut short resumes when the same command is run again.
     """
-    if prompts is None and (column is not None or split != "auto"):
-        raise InputError("--column and --split say how to read a file. Give one with --prompts.")
+    outcomes = outcomes or answers is not None
     settings = terminal.checked_settings(
         SweepSettings,
         model=model,
         caches=cache or [],
         key_bits=_widths("--key-bits", key_bits),
         value_bits=_widths("--value-bits", value_bits),
-        prompts=None if prompts is None else read_prompt_set(prompts, column, split),
-        source="" if prompts is None else prompts.name.encode(errors="replace").decode(),
+        **prompt_options.read(prompts, column, split, score, answers, outcomes),
+        outcomes=outcomes,
         count=count,
         prompt_tokens=prompt_tokens,
         scored_tokens=scored_tokens,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
+from statistics import fmean
 from typing import Protocol
 
 from kvlens.engines import EngineStore
@@ -12,6 +13,7 @@ from kvlens.experiments.sweep.cluster import Cluster
 from kvlens.experiments.sweep.grid import caches_of
 from kvlens.experiments.sweep.tally import Tally
 from kvlens.experiments.sweep.worker import CellOrder, Failure, Schedule, Worker
+from kvlens.inputs.promptsets import as_text
 from kvlens.runs import Progress, Watch, ignore
 from kvlens.runs.sweep import SweepRun, SweepSettings
 from kvlens.runs.sweep.rows import Speed
@@ -57,7 +59,7 @@ def sweep(
     """Yields the run after each cell and each timing."""
     caches_of(settings)  # a bad spec is refused before the model is loaded
     for prompt in settings.prompts or []:
-        check_prompt(prompt)
+        check_prompt(as_text(prompt))
     folder, stage = CellFolder(settings.cells), Stage(watch)
     if settings.scheduler is None:
         site = ThisMachine(Worker(store.get(settings.model, settings.device, settings.engine, watch), stage))
@@ -77,15 +79,18 @@ class _Sweep:
         self._plan = plan = site.plan(settings)
         self._prompts = range(len(plan.excerpts))
         self._tallies = {row.cache: Tally(row, len(self._prompts), settings.seed) for row in plan.rows}
+        self._conversations = {sample.number: sample.conversation for sample in plan.samples}
         self._resumed: set[tuple[int, str]] = set()
         self._measured = self._speeds_resumed = 0
         self._run = SweepRun(
             environment=plan.environment,
             settings=settings.model_copy(update={"prompts": None, "cells": None, "scheduler": None}),
-            prompt_tokens=plan.passages.prefix,
-            scored_tokens=plan.passages.scored,
+            scored=settings.scored,
+            prompt_tokens=round(fmean(sample.prefix for sample in plan.samples)),
+            scored_tokens=plan.most_tokens,
+            history_tokens=[len(sample.history) for sample in plan.samples if sample.conversation],
             prompts=plan.excerpts,
-            notes=plan.passages.notes,
+            notes=[*settings.source_notes, *plan.notes],
             rows=plan.rows,
         )
 
@@ -100,10 +105,13 @@ class _Sweep:
         yield self._snapshot("done")
 
     def _snapshot(self, status: str = "running") -> SweepRun:
+        rows = [tally.row() for tally in self._tallies.values()]
+        numbers = sorted({case.number for row in rows if row.outcomes for case in row.outcomes.worst})
         return self._run.model_copy(
             update={
                 "status": status,
-                "rows": [tally.row() for tally in self._tallies.values()],
+                "rows": rows,
+                "conversations": {number: self._conversations[number] for number in numbers},
                 "cells_measured": self._measured,
                 "cells_resumed": len(self._resumed),
                 "speeds_resumed": self._speeds_resumed,
@@ -118,7 +126,7 @@ class _Sweep:
                     self._folder.forget(job.key)
                     self._folder.forget(digest(job.key, self._plan.machine))
                 elif cell := self._folder.read(job.key, Cell):
-                    self._tallies[job.spec].add(prompt, cell)
+                    self._tallies[job.spec].add(prompt, cell, job.sample.number)
                     self._resumed.add((prompt, job.spec))
 
     def _score(self, prompts: Sequence[int]) -> Iterator[SweepRun]:
@@ -128,7 +136,7 @@ class _Sweep:
                 self._refuse_if_nothing_runs()
             else:
                 self._folder.write(job.key, result)
-                self._tallies[job.spec].add(job.prompt, result)
+                self._tallies[job.spec].add(job.prompt, result, job.sample.number)
                 self._measured += 1
             yield self._snapshot()
 

@@ -6,7 +6,7 @@ from itertools import islice, zip_longest
 from typing import Any
 
 from kvlens.errors import InputError
-from kvlens.inputs.promptsets import shipped_passages
+from kvlens.inputs.promptsets import as_text, shipped_passages
 from kvlens.runs import Progress, Watch
 from kvlens.runs.sweep import MOST_PROMPTS, USUAL_PROMPTS, SweepSettings
 
@@ -27,7 +27,7 @@ class Passages:
 
 def cut_passages(tokenizer: Any, settings: SweepSettings, watch: Watch) -> Passages:
     """A long prompt is cut short, and short ones are joined, as llama.cpp's perplexity tool does."""
-    prompts = shipped_passages() if settings.prompts is None else settings.prompts
+    prompts = shipped_passages() if settings.prompts is None else list(map(as_text, settings.prompts))
     wanted = settings.count or USUAL_PROMPTS
     most = wanted if settings.count or settings.prompts is None else MOST_PROMPTS
     start = [token for token in tokenizer("")["input_ids"][:1] if token == tokenizer.bos_token_id]

@@ -1,12 +1,15 @@
 """A sweep's report."""
 
+import json
 from collections.abc import Callable
 
 from kvlens.experiments.sweep import figures as charts
+from kvlens.experiments.sweep.outcomes import breaks, outcome_blocks, outcome_record, position_table
 from kvlens.report.document import Block, Chart, Datum, Report, Table, Text, Verbatim
 from kvlens.report.labels import MISSING, nats, percent, short_spec
 from kvlens.runs.sweep import SweepRun
 from kvlens.runs.sweep.rows import REFERENCE, Estimate, Figures, Recommendation, Row
+from kvlens.units import counted
 
 FEW_PROMPTS = 30
 _FRONT_KEY = (
@@ -29,7 +32,9 @@ def report(run: SweepRun) -> Report:
     )
     blocks += [Text(f"{short_spec(row.cache)} failed. {row.error}") for row in run.rows if row.error]
     if any(row.cache != REFERENCE for row, _ in scored):
-        blocks += [*_recommendation(run), _divergence_table(run, scored), _prediction_table(scored)]
+        blocks += [*_recommendation(run), *outcome_blocks(run, [row for row, _ in scored])]
+        blocks += [_divergence_table(run, scored), *[position_table(scored)] * (run.scored == "replies")]
+        blocks.append(_prediction_table(scored))
         blocks += _width_tables(run.rows)
     blocks += _speed(run, [row for row, _ in scored])
     elsewhere = [row for row in run.rows if row.runtime != "transformers" and row.quantizes]
@@ -41,19 +46,32 @@ def report(run: SweepRun) -> Report:
 
 
 def _summary(run: SweepRun) -> str:
-    source = run.settings.source or "the shipped passages"
-    text = (
-        f"{_counted(len(run.rows) - 1, 'cache')} against the full-precision one, on "
-        f"{_counted(len(run.prompts), 'prompt')} from {source}: {run.prompt_tokens:,} tokens of each are "
-        f"prefilled and {run.scored_tokens:,} are scored."
-    )
+    text = f"{counted(len(run.rows) - 1, 'cache')} against the full-precision one, on {_what_was_scored(run)}"
     if run.status != "done":
         cells = len(run.prompts) * len(run.rows)
         text += f" {run.cells_measured + run.cells_resumed:,} of {cells:,} cells are finished."
     if run.cells_resumed:
-        text += f" Read from an earlier run: {_counted(run.cells_resumed, 'cell')}"
-        text += f" and {_counted(run.speeds_resumed, 'timing')}." if run.speeds_resumed else "."
+        text += f" Read from an earlier run: {counted(run.cells_resumed, 'cell')}"
+        text += f" and {counted(run.speeds_resumed, 'timing')}." if run.speeds_resumed else "."
     return text
+
+
+def _what_was_scored(run: SweepRun) -> str:
+    if run.scored == "text":
+        return (
+            f"{counted(len(run.prompts), 'prompt')} from {run.settings.source or 'the shipped passages'}: "
+            f"{run.prompt_tokens:,} tokens of each are prefilled and {run.scored_tokens:,} are scored, as "
+            "plain text."
+        )
+    source = run.settings.source or "the shipped tool calls, which a model wrote"
+    lengths = run.history_tokens or [run.prompt_tokens]
+    span = " to ".join(f"{length:,}" for length in sorted({min(lengths), max(lengths)}))
+    tokens = run.rows[0].figures and run.rows[0].figures.tokens
+    return (
+        f"{counted(len(run.prompts), 'conversation')} from {source}: each history ({span} tokens) is "
+        "prefilled, and the last reply is scored from its first token through the one that ends it"
+        + (f", {tokens:,} tokens in all." if tokens else ".")
+    )
 
 
 def _recommendation(run: SweepRun) -> list[Block]:
@@ -66,10 +84,12 @@ def _recommendation(run: SweepRun) -> list[Block]:
         )
         cells.append([choice.runtime, short_spec(choice.cache), size, kl, _reason(run, choice, by_spec)])
     rule = f"The smallest quantized cache whose mean KL is at most {run.settings.kl_limit:g} nats."
+    if run.settings.outcomes:
+        rule += " One that clearly breaks an outcome is passed over."
     if run.status != "done":
         rule += " The sweep is not finished, so this may change."
     overall, *runtimes = choices
-    lines = [f'overall:      kvlens.make_cache("{overall.cache}", model)']
+    lines = [f"overall:      kvlens.make_cache({json.dumps(overall.cache, ensure_ascii=False)}, model)"]
     lines += [f"{choice.runtime + ':':<14}{choice.flags}" for choice in runtimes]
     return [
         Text(rule, "Recommendation"),
@@ -82,7 +102,12 @@ def _reason(run: SweepRun, choice: Recommendation, by_spec: dict[str, Row]) -> s
     if choice.verdict == "none measured":
         return "No quantized cache for it was measured, so this one is unquantized."
     if choice.closest:
-        bits, kl = by_spec[choice.closest].cost
+        bits, kl = (closest := by_spec[choice.closest]).cost
+        if kl <= run.settings.kl_limit:
+            return (
+                "Each quantized cache within the limit breaks an outcome, so this one is unquantized. "
+                f"With {short_spec(closest.cache)} (KL {nats(kl)}), {breaks(closest)}."
+            )
         return (
             "No quantized cache meets the limit, so this one is unquantized. "
             f"The closest is {short_spec(choice.closest)} ({bits:.2f} bits, KL {nats(kl)})."
@@ -94,6 +119,8 @@ def _reason(run: SweepRun, choice: Recommendation, by_spec: dict[str, Row]) -> s
         reason = "At this length it is no smaller than a 16-bit cache."
     if figures.kl_mean.interval and figures.kl_mean.interval[1] > run.settings.kl_limit:
         reason += f" A close call: its interval reaches {nats(figures.kl_mean.interval[1])}."
+    if (outcomes := by_spec[choice.cache].outcomes) and outcomes.broken:
+        reason += f" It broke {outcomes.broken:,} of {figures.prompts:,} replies, too few to rule it out."
     return reason
 
 
@@ -180,7 +207,8 @@ def _speed(run: SweepRun, rows: list[Row]) -> list[Block]:
         ]
         for row, speed in speeds
     ]
-    where = f"each cache alone after {run.prompt_tokens:,} tokens, on {speeds[0][1].hardware}"
+    length = run.history_tokens[0] if run.history_tokens else run.prompt_tokens
+    where = f"each cache alone after {length:,} tokens, on {speeds[0][1].hardware}"
     return [
         Chart(charts.speed_figure(rows), "Decoding speed", where, 240, wide=True, opens_compare=True),
         Table(["cache", "tokens/s", "against full", "flush, included"], cells, f"Speed: {where}"),
@@ -188,18 +216,18 @@ def _speed(run: SweepRun, rows: list[Row]) -> list[Block]:
 
 
 def _row_notes(run: SweepRun) -> list[str]:
-    notes = []
+    notes, advice = [], "Use more prompt tokens." if run.scored == "text" else "Use longer conversations."
     for row in run.rows:
         name, share = short_spec(row.cache), row.figures.share_reading_codes if row.figures else 1
         if row.is_flattered:
             notes.append(
                 f"{name} kept every token exact at this length, so its KL says nothing about its rounding. "
-                "It is left off the front and is never recommended. Use more prompt tokens."
+                f"It is left off the front and is never recommended. {advice}"
             )
         elif row.quantizes and share < 1:
             notes.append(
                 f"{name} had quantized nothing yet for {percent(1 - share)} of the scored tokens, which "
-                "flatters its means. Use more prompt tokens."
+                f"flatters its means. {advice}"
             )
         notes += [f"{name}: {note}" for note in row.notes]
     return notes
@@ -211,8 +239,9 @@ def _method(run: SweepRun) -> str:
         caution = " KL has a long tail, so from this few they are too narrow, mostly at the top."
     if len(run.prompts) == 1:
         caution = " One prompt gives none."
+    start = f"from {run.prompt_tokens:,} on" if run.scored == "text" else "each after its own history"
     return (
-        f"Bits per value are averaged over the scored tokens, from {run.prompt_tokens:,} on, with scales and "
+        f"Bits per value are averaged over the scored tokens, {start}, with scales and "
         "the tokens that are still exact, so they come closer to the nominal width on longer texts. "
         f"Intervals are bootstrapped over prompts, since a prompt's tokens are not independent.{caution}"
     )
@@ -227,11 +256,16 @@ def _record(run: SweepRun, row: Row) -> dict[str, Datum]:
         if isinstance(figure, Estimate):
             low, high = figure.interval or (None, None)
             record |= {name: figure.value, f"{name}_low": low, f"{name}_high": high}
-        elif name != "kl_by_prompt":
+        elif not isinstance(figure, list):
             record[name] = figure
     if row.speed:
         record |= row.speed.model_dump(exclude={"machine"})
-    return record | {"prompt_tokens": run.prompt_tokens, "scored_tokens": run.scored_tokens}
+    record |= outcome_record(row)
+    return record | {
+        "scored": run.scored,
+        "prompt_tokens": run.prompt_tokens,
+        "scored_tokens": run.scored_tokens,
+    }
 
 
 def _interval(estimate: Estimate, written: Callable[[float], str]) -> str:
@@ -246,7 +280,3 @@ def _with_interval(estimate: Estimate, written: Callable[[float], str]) -> str:
 
 def _fine_percent(share: float) -> str:
     return "100%" if share == 1 else f"{min(100 * share, 99.9):.1f}%"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

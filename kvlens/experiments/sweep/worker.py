@@ -15,16 +15,18 @@ from kvlens.engines.devices import available_bytes
 from kvlens.errors import InputError, first_line
 from kvlens.experiments.sweep.cells import Cell, digest, engine_identity, spec_identity
 from kvlens.experiments.sweep.grid import caches_of
-from kvlens.experiments.sweep.passages import Passages, cut_passages
+from kvlens.experiments.sweep.passages import cut_passages
 from kvlens.experiments.sweep.size import mean_size
-from kvlens.measure.scoring import Reference, read_reference, score
+from kvlens.inputs.promptsets import excerpt, shipped_conversations
+from kvlens.measure.outcomes import judge
+from kvlens.measure.replies import Reader, as_reply, free_reply
+from kvlens.measure.samples import Sample, Wanted, choose_samples
+from kvlens.measure.scoring import Reference, Scores, score
 from kvlens.measure.timing import time_decoding
 from kvlens.runs import Environment, Watch
-from kvlens.runs.sweep import SweepSettings
+from kvlens.runs.sweep import MOST_PROMPTS, PROMPT_TOKENS, SweepSettings
 from kvlens.runs.sweep.rows import REFERENCE, Row, Speed
 from kvlens.units import format_bytes
-
-EXCERPT_CHARACTERS = 60
 
 
 class CellOrder(NamedTuple):
@@ -32,9 +34,19 @@ class CellOrder(NamedTuple):
 
     spec: str
     prompt: int
-    token_ids: list[int]
-    prefix: int
+    sample: Sample
+    most_tokens: int  # of a reply
+    outcomes: bool
     key: str
+
+    @property
+    def text_identity(self) -> str:
+        """Of all that the cell depends on, beside the engine and the spec."""
+        sample, conversation = self.sample, self.sample.conversation
+        writing = []
+        if conversation and (self.outcomes or not sample.reply):
+            writing = [self.most_tokens, self.outcomes, conversation.follow_ups, conversation.answer]
+        return digest(sample.history, sample.reply, writing)
 
 
 class Failure(NamedTuple):
@@ -47,16 +59,25 @@ class Failure(NamedTuple):
 class Schedule:
     environment: Environment
     machine: str
-    passages: Passages
+    samples: list[Sample]
+    most_tokens: int  # scored in any of them
+    outcomes: bool
+    notes: list[str]
     excerpts: list[str]
     rows: list[Row]  # without figures
     identities: dict[str, str]  # by spec: of the engine and the spec together
 
     def jobs(self, prompt: int) -> Iterator[CellOrder]:
-        token_ids, prefix = self.passages.token_ids[prompt], self.passages.prefix
-        passage = digest(token_ids, prefix)
+        job = CellOrder("", prompt, self.samples[prompt], self.most_tokens, self.outcomes, "")
+        text = job.text_identity
         for spec, identity in self.identities.items():
-            yield CellOrder(spec, prompt, token_ids, prefix, digest(identity, passage))
+            yield job._replace(spec=spec, key=digest(identity, text))
+
+
+class _References(NamedTuple):
+    text_identity: str
+    scored: Reference
+    own: Reference | None  # on the reply that the reference itself writes, for outcomes
 
 
 class Worker:
@@ -66,37 +87,68 @@ class Worker:
         self._hardware = f"{where.hardware} ({where.threads} threads, {where.dtype}, {where.engine} engine)"
         self._machine = digest(platform.node(), self._hardware)
         self._size = cache(partial(mean_size, engine, watch=watch))
-        self._last: tuple[tuple[list[int], int], Reference] | None = None
+        self._reader = Reader(engine)
+        self._last: _References | None = None
 
     def plan(self, settings: SweepSettings) -> Schedule:
-        engine, asked = self._engine, settings.prompt_tokens + settings.scored_tokens
-        if (most := engine.geometry.max_positions) and asked > most:
+        engine, specs = self._engine, caches_of(settings)
+        samples, notes = (self._replies if settings.scored == "replies" else self._passages)(settings)
+        most = settings.scored_tokens if settings.scored == "replies" else len(samples[0].reply)
+        vocabulary = engine.model.config.get_text_config(decoder=True).vocab_size
+        distributions = 8 * most * vocabulary * (1 + settings.outcomes)
+        self._check_fit(parse_spec(REFERENCE), max(sample.prefix for sample in samples) + most, distributions)
+        return Schedule(
+            self._environment,
+            self._machine,
+            samples,
+            most,
+            settings.outcomes,
+            notes,
+            [self._excerpt(sample) for sample in samples],
+            [self._describe(parse_spec(spec), samples) for spec in specs],
+            {spec: self._identity(spec) for spec in specs},
+        )
+
+    def _excerpt(self, sample: Sample) -> str:
+        beginning = [*sample.history, *sample.reply][:64]
+        return excerpt(
+            sample.conversation or self._engine.tokenizer.decode(beginning, skip_special_tokens=True)
+        )
+
+    def _passages(self, settings: SweepSettings) -> tuple[list[Sample], list[str]]:
+        most = self._engine.geometry.max_positions
+        if most and settings.prompt_tokens + settings.scored_tokens > most:
             raise InputError(
                 f"{settings.prompt_tokens:,} prompt tokens and {settings.scored_tokens:,} scored are over "
                 f"the {most:,} that this model takes. Ask for fewer."
             )
-        passages, specs = cut_passages(engine.tokenizer, settings, self._watch), caches_of(settings)
-        vocabulary = engine.model.config.get_text_config(decoder=True).vocab_size
-        distributions = 8 * passages.scored * vocabulary
-        self._check_fit(parse_spec(REFERENCE), passages.prefix + passages.scored, distributions)
-        beginnings = (
-            engine.tokenizer.decode(ids[:64], skip_special_tokens=True) for ids in passages.token_ids
+        passages = cut_passages(self._engine.tokenizer, settings, self._watch)
+        return [Sample.of_passage(ids, passages.prefix) for ids in passages.token_ids], passages.notes
+
+    def _replies(self, settings: SweepSettings) -> tuple[list[Sample], list[str]]:
+        wanted = Wanted(
+            settings.count or MOST_PROMPTS,
+            settings.scored_tokens,
+            settings.longest_history,
+            writes=settings.outcomes,
         )
-        return Schedule(
-            self._environment,
-            self._machine,
-            passages,
-            [" ".join(text.split())[:EXCERPT_CHARACTERS] for text in beginnings],
-            [self._describe(parse_spec(spec), passages) for spec in specs],
-            {spec: self._identity(spec) for spec in specs},
+        samples, notes = choose_samples(
+            self._engine, settings.prompts or shipped_conversations(), wanted, self._watch
         )
+        if settings.prompt_tokens != PROMPT_TOKENS:
+            notes.append(
+                "The number of prompt tokens was not used: a conversation's whole history is prefilled."
+            )
+        return samples, notes
 
     def score(self, job: CellOrder) -> Cell | Failure:
-        reference, spec = self._reference(job), parse_spec(job.spec)
+        references, spec = self._references(job), parse_spec(job.spec)
+        reference = references.scored
+        prefix = len(reference.prefill.token_ids)
         try:
-            self._check_fit(spec, len(job.token_ids))
+            self._check_fit(spec, prefix + len(reference.fed) + 1)
             scores = score(self._engine, reference, spec, self._watch)
-            held, bits = self._size(spec, job.prefix, len(scores.kl))
+            held, bits = self._size(spec, prefix, len(scores.kl))
             return Cell(
                 kl=scores.kl.tolist(),
                 log_prob=scores.log_prob.mean(),
@@ -107,15 +159,27 @@ class Worker:
                 share_reading_codes=scores.tokens_reading_codes / len(scores.kl),
                 cache_bytes=held,
                 bits_per_value=bits,
-            )
+            ).model_copy(update=self._outcome(job, references, scores))
         except InputError as error:
             return Failure(str(error))
         except Exception as error:  # a backend's library can fail in any way
             return Failure(f"Failed on prompt {job.prompt + 1}: {first_line(error)}")
 
+    def _outcome(self, job: CellOrder, references: _References, scores: Scores) -> dict[str, object]:
+        """The fields of a cell that judge the cache's own reply."""
+        engine, spec, own = self._engine, parse_spec(job.spec), references.own
+        if own is None or job.sample.conversation is None:
+            return {}
+        if own is not references.scored:
+            scores = score(engine, own, spec, self._watch)
+        reply = free_reply(engine, own, spec, scores, job.most_tokens, self._watch)
+        theirs = as_reply(engine, own.targets.tolist())
+        outcome = judge(reply, theirs, job.sample.conversation.answer)
+        return {"outcome": outcome, "replies": (reply.text, theirs.text) if outcome.lost else None}
+
     def time(self, job: CellOrder) -> Speed | Failure:
         self._check_key(job)
-        prefill = self._engine.prefill(job.token_ids[: job.prefix], self._watch)
+        prefill = self._reader.prefill(job.sample, self._watch)
         try:
             timing = time_decoding(self._engine, parse_spec(job.spec), prefill, self._watch)
         except Exception as error:
@@ -125,31 +189,31 @@ class Worker:
             machine=self._machine, hardware=self._hardware, decode_tokens_per_s=rate, **asdict(timing)
         )
 
-    def _reference(self, job: CellOrder) -> Reference:
+    def _references(self, job: CellOrder) -> _References:
         self._check_key(job)
-        passage = job.token_ids, job.prefix
-        if self._last is None or self._last[0] != passage:
-            self._last = None  # so that two are never held at once
-            self._last = passage, read_reference(self._engine, *passage, self._watch)
-        return self._last[1]
+        if self._last is None or self._last.text_identity != job.text_identity:
+            self._last = None  # so that two prompts' are never held at once
+            reader, most = self._reader, job.most_tokens
+            scored = reader.reference(job.sample, most, self._watch)
+            own = reader.on_own_reply(job.sample, scored, most, self._watch) if job.outcomes else None
+            self._last = _References(job.text_identity, scored, own)
+        return self._last
 
     def _identity(self, spec: str) -> str:
         return digest(engine_identity(self._engine, self._watch), spec_identity(spec))
 
     def _check_key(self, job: CellOrder) -> None:
-        if job.key != digest(self._identity(job.spec), digest(job.token_ids, job.prefix)):
+        if job.key != digest(self._identity(job.spec), job.text_identity):
             raise InputError(
                 "The weights, scales, kind of device or installed versions are not those the sweep began "
                 "with. Make them the same on every worker, and run it again."
             )
 
-    def _describe(self, spec: CacheSpec, passages: Passages) -> Row:
+    def _describe(self, spec: CacheSpec, samples: list[Sample]) -> Row:
         backend, deployed = spec.backend, deployment(spec, self._engine.geometry)
         widths = backend.stored_bits(self._engine.dtype.itemsize)
         said_by_flags = alone.note() if (alone := deployment(CacheSpec(backend))) else None
-        notes = dict.fromkeys(
-            note for ids in passages.token_ids for note in backend.notes(ids[: passages.prefix])
-        )
+        notes = dict.fromkeys(note for sample in samples for note in backend.notes(sample.history[:-1]))
         return Row(
             cache=str(spec),
             backend=backend.name,

@@ -1,14 +1,12 @@
 """`kvlens tune`"""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from kvlens import terminal
+from kvlens import prompt_options, terminal
 from kvlens.errors import InputError
 from kvlens.experiments.tune import tune
-from kvlens.inputs.promptsets import read_prompt_set
 from kvlens.runs.plan import parse_size
 from kvlens.runs.tune import (
     DEFAULT_LIKE,
@@ -39,12 +37,13 @@ def command(
         typer.Option(help="The context that bytes are counted at.", show_default=str(USUAL_CONTEXT)),
     ] = None,
     batch: Annotated[int, typer.Option(help="The sequences that bytes are counted for.")] = 1,
-    prompts: Annotated[Path | None, typer.Option(help="Your own prompts: TXT, CSV or JSON Lines.")] = None,
-    column: Annotated[str | None, typer.Option(help="The column or field that holds them.")] = None,
-    split: Annotated[str, typer.Option(help="What parts a TXT file: auto, lines or paragraphs.")] = "auto",
+    prompts: prompt_options.Prompts = None,
+    column: prompt_options.Column = None,
+    split: prompt_options.Split = "auto",
+    score: prompt_options.Score = "auto",
     texts: Annotated[int, typer.Option(help="The most texts to use; half are held out.")] = DEFAULT_TEXTS,
     prompt_tokens: Annotated[int, typer.Option(help="Of each text, before scoring.")] = PROMPT_TOKENS,
-    scored_tokens: Annotated[int, typer.Option(help="Of each text.")] = SCORED_TOKENS,
+    scored_tokens: Annotated[int, typer.Option(help="Of each text; of a reply, at most.")] = SCORED_TOKENS,
     seed: Annotated[int, typer.Option(help="Of the split into halves, and of the probes.")] = 0,
     device: terminal.Device = "auto",
     engine: terminal.EngineChoice = "auto",
@@ -64,7 +63,7 @@ def command(
         max_kl=max_kl,
         tokens=tokens,
         batch=batch,
-        prompts=prompts and read_prompt_set(prompts, column, split),
+        **prompt_options.read(prompts, column, split, score),
         texts=texts,
         prompt_tokens=prompt_tokens,
         scored_tokens=scored_tokens,

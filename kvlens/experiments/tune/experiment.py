@@ -14,8 +14,10 @@ from kvlens.errors import InputError
 from kvlens.experiments.tune.allocation import Allocator, Context, hedged
 from kvlens.experiments.tune.choice import Ranking, Steps, within_budget, within_limit
 from kvlens.experiments.tune.sensitivity import PROBES, WIDTHS, sensitivities
-from kvlens.experiments.tune.texts import split_texts
-from kvlens.measure.scoring import Reference, read_reference, score
+from kvlens.experiments.tune.texts import split_samples
+from kvlens.measure.replies import Reader
+from kvlens.measure.samples import Sample
+from kvlens.measure.scoring import Reference, score
 from kvlens.runs import Progress, Watch, ignore
 from kvlens.runs.tune import USUAL_CONTEXT, Sensitivity, TextScore, Trial, TuneRun, TuneSettings
 from kvlens.units import format_bytes
@@ -42,14 +44,16 @@ class _Tuner:
         for spec in filter(None, (CacheSpec(self.packed), given)):
             workload = Workload(1, settings.prompt_tokens, settings.scored_tokens)
             check_cache(spec, engine.geometry, workload, engine.model)
-        if (unquantized := self.packed.window + self.packed.group) > settings.prompt_tokens:
+        unquantized = self.packed.window + self.packed.group
+        if settings.scored == "text" and unquantized > settings.prompt_tokens:
             raise InputError(
                 f"{given} quantizes nothing in a prompt of {settings.prompt_tokens:,} tokens. "
                 f"Use at least {unquantized:,} prompt tokens, or a smaller window."
             )
         budget = self._budget()
-        self.tuning, self.held_out = split_texts(engine.tokenizer, settings)
-        _check_fit(engine, settings, len(self.tuning))
+        self.tuning, self.held_out, notes = split_samples(engine, settings, unquantized + 1, watch)
+        _check_fit(engine, settings, self.tuning)
+        self.reader = Reader(engine)
         self.probed = 2 * len(self.tuning) // 3
         self.references: list[Reference] = []
         self.tuning_kl: dict[CacheSpec, list[float]] = {}
@@ -59,6 +63,8 @@ class _Tuner:
             context_tokens=self.context.tokens,
             budget_bytes=budget,
             own_prompts=settings.prompts is not None,
+            scored=settings.scored,
+            notes=[*settings.source_notes, *notes],
             tuning_texts=len(self.tuning),
             held_out_texts=len(self.held_out),
         )
@@ -111,7 +117,7 @@ class _Tuner:
         total = torch.zeros(len(shapes), 2, len(WIDTHS), dtype=torch.float64)
         for index, text in enumerate(self.tuning):
             watch = self._at("Step 1 of 3: measuring each layer's sensitivity", index / len(self.tuning))
-            self.references.append(read_reference(engine, text, self.settings.prompt_tokens, watch))
+            self.references.append(self.reader.reference(text, self.settings.scored_tokens, watch))
             yield
             if index < self.probed:
                 for part in sensitivities(engine, self.references[-1], self.packed, generator, watch):
@@ -166,7 +172,7 @@ class _Tuner:
     def _hold_out(self, specs: list[CacheSpec]) -> Steps[None]:
         for index, text in enumerate(self.held_out):
             watch = self._at("Step 3 of 3: measuring on held-out texts", index / len(self.held_out))
-            reference, trials = read_reference(self.engine, text, self.settings.prompt_tokens, watch), []
+            reference, trials = self.reader.reference(text, self.settings.scored_tokens, watch), []
             for spec, trial in zip(specs, self.run.trials, strict=True):
                 yield
                 scores = [*trial.held_out, self._score(reference, spec, watch)]
@@ -178,15 +184,15 @@ class _Tuner:
 def _context(engine: TransformersEngine, settings: TuneSettings) -> Context:
     most = engine.geometry.max_positions
     tokens = settings.tokens or min(USUAL_CONTEXT, most or USUAL_CONTEXT)
-    measured = settings.prompt_tokens + settings.scored_tokens
+    measured = settings.prompt_tokens * (settings.scored == "text") + settings.scored_tokens
     for what, count in (("a context", tokens), ("a prompt and its scored tokens", measured)):
         if most and count > most:
             raise InputError(f"This model takes {most:,} tokens, too few for {what} of {count:,}. Use fewer.")
     return Context(engine.geometry, tokens, settings.batch, engine.dtype.itemsize)
 
 
-def _check_fit(engine: TransformersEngine, settings: TuneSettings, texts: int) -> None:
-    length = settings.prompt_tokens + settings.scored_tokens
+def _check_fit(engine: TransformersEngine, settings: TuneSettings, samples: list[Sample]) -> None:
+    texts, length = len(samples), max(sample.prefix for sample in samples) + settings.scored_tokens
     exact = predict_bytes(parse_spec("half"), engine.geometry, length) * engine.dtype.itemsize // 2
     vocabulary = engine.model.get_input_embeddings().num_embeddings
     # A backward pass keeps the widened copy of each matrix that is stored narrower than it is used.

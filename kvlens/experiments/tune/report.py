@@ -18,7 +18,7 @@ def report(run: TuneRun) -> Report:
         blocks.append(Text(f"{_goal(run)} {ending}"))
     else:
         blocks += [Verbatim(run.spec, "The spec"), Text(" ".join([_goal(run), *_verdict(run)])), _table(run)]
-    blocks += [*charts(run), Text(_method(run), aside=True)]
+    blocks += [*map(Text, run.notes), *charts(run), Text(_method(run), aside=True)]
     return Report(f"Pick for me: {run.settings.model}", blocks, list(_records(run)))
 
 
@@ -92,11 +92,14 @@ def _table(run: TuneRun) -> Table:
 
 
 def _method(run: TuneRun) -> str:
-    settings, source = run.settings, "your prompts" if run.own_prompts else "the shipped passages"
+    settings, shipped = run.settings, "passages" if run.scored == "text" else "tool calls"
+    source = settings.source or ("your prompts" if run.own_prompts else f"the shipped {shipped}")
+    each = f"has {settings.prompt_tokens:,} prompt tokens and {settings.scored_tokens:,} scored ones"
+    if run.scored == "replies":
+        each = f"is a conversation, whose last reply is scored up to {settings.scored_tokens:,} tokens"
     return (
         f"From {source}, {run.tuning_texts} texts were tuned on and {run.held_out_texts} were held out, "
-        f"with no part in the choice. Each has {settings.prompt_tokens:,} prompt tokens and "
-        f"{settings.scored_tokens:,} scored ones. KL is in nats, ± its 95% interval over texts. It is "
+        f"with no part in the choice. Each {each}. KL is in nats, ± its 95% interval over texts. It is "
         "measured at that length only, where exact tokens take a larger share of the bits than in a long "
         "context. A size is the most that the cache holds on the way to its context. A packed spec is for "
         "this model alone, through kvlens.make_cache: llama.cpp and vLLM have no such cache."

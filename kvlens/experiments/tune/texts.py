@@ -1,21 +1,48 @@
-"""Prompts as texts of one length: some to tune on, and others for the figures."""
+"""Texts of one length, or conversations as they are: some to tune on, and others for the figures."""
 
 import random
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from kvlens.engines import TransformersEngine
 from kvlens.errors import InputError
-from kvlens.inputs.promptsets import shipped_passages
+from kvlens.inputs.promptsets import as_text, shipped_conversations, shipped_passages
+from kvlens.measure.samples import Sample, Wanted, choose_samples
+from kvlens.runs import Watch
 from kvlens.runs.tune import FEWEST_TEXTS, TuneSettings
 
 Texts = list[list[int]]
 _MOST_CHARACTERS_A_TOKEN = 32  # the rest of a very long prompt is not even tokenized
 
 
+def split_samples(
+    engine: TransformersEngine, settings: TuneSettings, shortest_history: int, watch: Watch
+) -> tuple[list[Sample], list[Sample], list[str]]:
+    """The two halves, and notes on whatever was left out."""
+    if settings.scored == "text":
+        tuning, held_out = (
+            [Sample.of_passage(text, settings.prompt_tokens) for text in half]
+            for half in split_texts(engine.tokenizer, settings)
+        )
+        return tuning, held_out, []
+    prompts = list(settings.prompts or shipped_conversations())
+    random.Random(settings.seed).shuffle(prompts)
+    wanted = Wanted(settings.texts, settings.scored_tokens, settings.longest_history, shortest_history)
+    samples, notes = choose_samples(engine, prompts, wanted, watch)
+    if len(samples) < FEWEST_TEXTS:
+        raise InputError(
+            f"Tuning needs {FEWEST_TEXTS} conversations, and only {len(samples)} can be scored. "
+            + " ".join([*notes[:1], "Give more, or longer ones."])
+        )
+    return samples[::2], samples[1::2], notes
+
+
 def split_texts(tokenizer: Any, settings: TuneSettings) -> tuple[Texts, Texts]:
     """No prompt is in both halves, even one that was given twice."""
-    prompts = list(dict.fromkeys(shipped_passages() if settings.prompts is None else settings.prompts))
+    prompts = list(
+        dict.fromkeys(shipped_passages() if settings.prompts is None else map(as_text, settings.prompts))
+    )
     rng = random.Random(settings.seed)
     rng.shuffle(prompts)
     length = settings.prompt_tokens + settings.scored_tokens + 1

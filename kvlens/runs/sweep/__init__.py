@@ -4,7 +4,10 @@ from typing import Literal, Self
 
 from pydantic import Field, computed_field, model_validator
 
-from kvlens.runs.base import ModelSettings, Run
+from kvlens.inputs.conversation import Conversation
+from kvlens.runs.base import Run
+from kvlens.runs.prompts import PromptSetSettings, Scored
+from kvlens.runs.sweep.outcomes import WORST_CASES, Case
 from kvlens.runs.sweep.rows import Recommendation, Row, pareto_front, recommend
 
 USUAL_PROMPTS, MOST_PROMPTS = 8, 10_000
@@ -13,15 +16,14 @@ KL_LIMIT = 0.01
 MOST_CACHES = 256
 
 
-class SweepSettings(ModelSettings):
+class SweepSettings(PromptSetSettings):
     caches: list[str] = Field(default=[], max_length=MOST_CACHES)  # with no bits below, empty means all
     key_bits: list[int] = Field(default=[], max_length=8)  # each is paired with each of `value_bits`
     value_bits: list[int] = Field(default=[], max_length=8)
-    prompts: list[str] | None = None  # None for the shipped passages. A run does not keep them.
-    source: str = ""  # the name of the prompts' file
+    outcomes: bool = False  # let each cache write its own replies too, and judge them
     count: int | None = Field(default=None, ge=1, le=MOST_PROMPTS)  # None: all of a file's, or the usual
-    prompt_tokens: int = Field(default=PROMPT_TOKENS, ge=1, le=2**24)
-    scored_tokens: int = Field(default=SCORED_TOKENS, ge=1, le=2**24)
+    prompt_tokens: int = Field(default=PROMPT_TOKENS, ge=1, le=2**24)  # of text; a history is never cut
+    scored_tokens: int = Field(default=SCORED_TOKENS, ge=1, le=2**24)  # of a reply, at most
     kl_limit: float = Field(default=KL_LIMIT, gt=0)  # nats, for the recommendation
     speed: bool = True
     seed: int = Field(default=0, ge=0, lt=2**63)  # of the bootstrap
@@ -29,13 +31,29 @@ class SweepSettings(ModelSettings):
     fresh: bool = False  # measure again what that folder holds
     scheduler: str | None = None  # a Dask scheduler's address
 
+    @property
+    def scored(self) -> Scored:
+        return "replies" if self.outcomes else super().scored
+
+    @model_validator(mode="after")
+    def _outcomes_need_replies(self) -> Self:
+        if self.outcomes and self.score == "text":
+            raise ValueError("outcomes are judged on replies, so they cannot go with scoring the text")
+        return self
+
 
 class SweepRun(Run):
     kind: Literal["sweep"] = "sweep"
     settings: SweepSettings
-    prompt_tokens: int  # as measured: fewer than were asked for if the text was too short
-    scored_tokens: int
-    prompts: list[str] = Field(min_length=1)  # how each begins
+    scored: Scored = "text"
+    prompt_tokens: int  # of text, fewer than were asked for if it was too short; of histories, their mean
+    scored_tokens: int  # of a reply, at most
+    history_tokens: list[int] = Field(default=[], max_length=MOST_PROMPTS)  # of each conversation
+    prompts: list[str] = Field(
+        min_length=1, max_length=MOST_PROMPTS
+    )  # how each, or its last question, begins
+    # Only those of the worst cases, by their number in the file.
+    conversations: dict[int, Conversation] = Field(default={}, max_length=2 * MOST_CACHES * WORST_CASES)
     notes: list[str] = []
     cells_measured: int = 0  # a cell is one cache on one prompt
     cells_resumed: int = 0  # read from an earlier run
@@ -51,6 +69,17 @@ class SweepRun(Run):
     @property
     def recommendations(self) -> list[Recommendation]:
         return recommend(self.rows, self.settings.kl_limit)
+
+    @property
+    def worst_cases(self) -> list[tuple[Row, Case]]:
+        """Each cache's worst before any cache's second, and the caches with the lowest KL first."""
+        ranked = [
+            ((rank, row.cost[1]), row, case)
+            for row in self.rows
+            if row.outcomes and row.figures
+            for rank, case in enumerate(row.outcomes.worst)
+        ]
+        return [(row, case) for _, row, case in sorted(ranked, key=lambda each: each[0])]
 
     def with_limit(self, kl_limit: float) -> Self:
         settings = SweepSettings.model_validate({**dict(self.settings), "kl_limit": kl_limit})

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from kvlens.runs.base import Nats, Record
+from kvlens.runs.sweep.outcomes import Outcomes
 
 Runtime = Literal["transformers", "llama.cpp", "vLLM"]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -23,6 +24,15 @@ class Estimate(Record):
     interval: tuple[float, float] | None = None  # 95%, bootstrapped over prompts; None from one prompt
 
 
+class Span(Record):
+    """Some positions in a reply, from 1."""
+
+    first: int
+    last: int
+    tokens: int  # scored there, over all replies
+    kl: Nats  # their mean
+
+
 class Figures(Record):
     prompts: int = Field(ge=1)  # that these figures cover
     cache_bytes: int = Field(ge=0)  # after a prompt's last scored token
@@ -38,6 +48,8 @@ class Figures(Record):
     top1_agreement: Estimate
     share_reading_codes: Share  # of the scored tokens: the cache held a quantized token by then
     kl_by_prompt: list[Nats | None] = []
+    tokens: int | None = None  # scored, over all of those prompts
+    kl_by_position: list[Span] = Field(default=[], max_length=16)
 
 
 class Speed(Record):
@@ -60,7 +72,12 @@ class Row(Record):
     notes: list[str] = []
     error: str | None = None
     figures: Figures | None = None
+    outcomes: Outcomes | None = None
     speed: Speed | None = None
+
+    @property
+    def breaks_outcomes(self) -> bool:
+        return bool(self.outcomes and self.outcomes.clear_breaks)
 
     @property
     def quantizes(self) -> bool:
@@ -101,10 +118,13 @@ def pareto_front(rows: Sequence[Row]) -> list[Row]:
 
 
 def recommend(rows: Sequence[Row], kl_limit: float) -> list[Recommendation]:
-    """The smallest quantized cache whose mean KL is within the limit, or else an unquantized one."""
+    """The smallest quantized cache whose mean KL is within the limit and that breaks no outcome, or else
+    an unquantized one."""
     quantized = [row for row in _comparable(rows) if row.quantizes]
     half_fails = any(
-        row.cache == SIXTEEN_BITS and (row.error or (row.figures and row.cost[1] > kl_limit)) for row in rows
+        row.cache == SIXTEEN_BITS
+        and (row.error or row.breaks_outcomes or (row.figures and row.cost[1] > kl_limit))
+        for row in rows
     )
     overall = _choose("overall", quantized, kl_limit, REFERENCE if half_fails else SIXTEEN_BITS, "")
     return [overall] + [
@@ -116,7 +136,7 @@ def recommend(rows: Sequence[Row], kl_limit: float) -> list[Recommendation]:
 def _choose(
     runtime: Runtime | Literal["overall"], rows: list[Row], kl_limit: float, default: str, flags: str
 ) -> Recommendation:
-    if best := next((row for row in rows if row.cost[1] <= kl_limit), None):
+    if best := next((row for row in rows if row.cost[1] <= kl_limit and not row.breaks_outcomes), None):
         return Recommendation(runtime=runtime, cache=best.cache, flags=best.flags, verdict="within the limit")
     closest = min(rows, key=lambda row: row.cost[1]).cache if rows else None
     return Recommendation(

@@ -1,0 +1,61 @@
+"""A conversation, whichever format it came in."""
+
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue
+
+MOST_MESSAGES, MOST_TOOLS, MOST_FOLLOW_UPS = 2000, 512, 15
+
+Role = Literal["system", "user", "assistant", "tool"]
+Tool = dict[str, JsonValue]  # a function's name, description and parameters
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Call(_Part):
+    name: str = Field(min_length=1)
+    arguments: JsonValue = {}
+    id: str = ""
+
+
+class Message(_Part):
+    role: Role
+    content: str = ""
+    calls: list[Call] = Field(default=[], max_length=MOST_TOOLS)  # that an assistant makes
+    call_id: str = ""  # of the call that a tool answers
+
+
+class Conversation(_Part):
+    messages: list[Message] = Field(default=[], max_length=MOST_MESSAGES)
+    tools: list[Tool] = Field(default=[], max_length=MOST_TOOLS)
+    # The user's later messages. Each is sent once the model has replied to the one before.
+    follow_ups: list[str] = Field(default=[], max_length=MOST_FOLLOW_UPS)
+    answer: str | None = None  # expected in the last reply
+
+    @classmethod
+    def asking(cls, question: str, answer: str | None = None) -> Self:
+        return cls(messages=[Message(role="user", content=question)], answer=answer)
+
+    @property
+    def text(self) -> str:
+        """All that was said, without roles."""
+        return "\n\n".join(filter(None, [*(message.content for message in self.messages), *self.follow_ups]))
+
+    @property
+    def last_question(self) -> str:
+        asked = [message.content for message in self.messages if message.role == "user"]
+        return ["", *asked, *self.follow_ups][-1]
+
+    def with_messages(self, messages: list[Message]) -> Self:
+        return self.model_copy(update={"messages": messages})
+
+    def then(self, role: Role, content: str) -> Self:
+        return self.with_messages([*self.messages, Message(role=role, content=content)])
+
+    def before_reply(self) -> tuple[Self, Message | None]:
+        """What the last reply answers, and that reply if the conversation ends with it."""
+        if self.messages[-1].role == "assistant" and not self.follow_ups:
+            return self.with_messages(self.messages[:-1]), self.messages[-1]
+        return self, None

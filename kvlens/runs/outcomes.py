@@ -1,0 +1,32 @@
+"""What became of a cache's own reply, beside the reference's."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from kvlens.runs.base import Record
+
+# The gravest first.
+Check = Literal["parses", "same_function", "same_arguments", "answer", "no_loop", "finishes", "same_reply"]
+# For each: the heading of its rate, and what is said of a reply that fails it.
+WORDING: dict[Check, tuple[str, str]] = {
+    "parses": ("JSON or call parses", "its JSON or tool call is missing or does not parse"),
+    "same_function": ("same function", "it calls another function"),
+    "same_arguments": ("same arguments", "its arguments or values differ"),
+    "answer": ("expected answer", "it misses the expected answer"),
+    "no_loop": ("no loop", "it loops"),
+    "finishes": ("finishes", "it does not finish"),
+    "same_reply": ("same reply", "its reply differs"),
+}
+
+
+class Outcome(Record):
+    passed: dict[Check, bool]  # only the checks that apply to this prompt
+    lost: list[Check] = Field(default=[], max_length=len(WORDING))  # the reference passed them: the faults
+    gained: list[Check] = Field(default=[], max_length=len(WORDING))  # the reference failed them
+
+    @property
+    def faults(self) -> list[str]:
+        """In words. A call that does not parse has no function and no arguments to speak of."""
+        of_the_call = [check for check in self.lost if check in ("parses", "same_function", "same_arguments")]
+        return [WORDING[check][1] for check in self.lost if check not in of_the_call[1:]]
