@@ -8,12 +8,12 @@ import torch
 from transformers.cache_utils import Cache
 
 from kvlens.caches import CacheSpec
-from kvlens.caches.feeding import chunks_as_decoded, rope_switch
+from kvlens.caches.feeding import rope_switch
 from kvlens.engines import Prefill, TransformersEngine
 from kvlens.engines.chat import ChatFormat
 from kvlens.measure.outcomes import PATIENCE, Reply
 from kvlens.measure.samples import Sample
-from kvlens.measure.scoring import FULL, Reference, Scores, read_reference, watching_layers
+from kvlens.measure.scoring import FULL, Reference, Scores, read_reference
 from kvlens.runs import Progress, Watch
 
 
@@ -34,7 +34,7 @@ class Reader:
         if sample.shared == len(token_ids):
             return self._beginning
         cache, started = engine.copy_cache(self._beginning.cache), time.perf_counter()
-        with watching_layers(engine, watch, Progress("Reading the conversation")):
+        with engine.watching_layers(watch, Progress("Reading the conversation")):
             logits = engine.feed(torch.tensor([token_ids[sample.shared :]]), cache)[0]
         return Prefill(tuple(token_ids), logits, cache, time.perf_counter() - started)
 
@@ -88,9 +88,8 @@ def free_reply(
     if scores.agrees.all():
         return theirs
     agreed, cache = int(scores.agrees.argmin()), engine.fill_cache(spec, own.prefill, watch)
-    with watching_layers(engine, watch, Progress("Writing")):
-        for _ in chunks_as_decoded(engine.model, own.fed[None, :agreed].to(engine.device), cache):
-            pass
+    for _ in engine.logits_as_decoded(own.fed[:agreed], cache, watch):
+        pass
     room = (engine.geometry.max_positions or 2**24) - len(own.prefill.token_ids)
     most = min(room, max(most, PATIENCE * len(theirs.token_ids) * theirs.ended))
     return _write_on(engine, cache, int(own.fed[agreed]), theirs.token_ids[:agreed], most, watch)

@@ -1,25 +1,22 @@
 """Scoring a cache on a given text, against the reference and through the cache as decoding uses it."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.cache_utils import Cache
 
-from kvlens.caches import CacheSpec, check_cache, parse_spec
+from kvlens.caches import CacheSpec, parse_spec
 from kvlens.caches.backend import Workload
-from kvlens.caches.feeding import chunks_as_decoded
 from kvlens.caches.layer import our_layers
 from kvlens.caches.size import attention_bytes
 from kvlens.engines import Prefill, TransformersEngine
-from kvlens.engines.weights import for_few_tokens
 from kvlens.errors import InputError
 from kvlens.measure.divergence import kl_divergence, log_probabilities
-from kvlens.runs import Progress, Watch, ignore
+from kvlens.runs import Watch, ignore
 
 FULL = parse_spec("full")
 ROWS_AT_A_TIME = 4  # of float64 distributions, so that their temporaries stay in the processor's cache
@@ -92,7 +89,7 @@ def score(engine: TransformersEngine, reference: Reference, spec: CacheSpec, wat
     kl, log_prob, agrees = np.zeros(count), reference.log_prob, np.ones(count, dtype=bool)
     reading, held = 0, reference.cache_bytes
     if spec != FULL:
-        check_cache(spec, engine.geometry, Workload(1, prefix, count), engine.model)
+        engine.check_cache(spec, Workload(1, prefix, count))
         cache = engine.fill_cache(spec, reference.prefill, watch)
         for rows, block, read_codes in _distributions(engine, reference.fed, cache, watch):
             kl[rows] = kl_divergence(reference.log_probs[rows], block).numpy()
@@ -115,24 +112,9 @@ def _distributions(
     engine: TransformersEngine, fed: Tensor, cache: Cache, watch: Watch
 ) -> Iterator[tuple[slice, Tensor, bool]]:
     """Some rows, their log-probabilities, and whether the cache held codes when they were computed."""
-    passes, done = chunks_as_decoded(engine.model, fed[None].to(engine.device), cache), 0
-    if engine.dtype == torch.float32:  # for many queries the model's own attention is faster
-        for layer in our_layers(cache):
-            layer.connect(None)
+    passes, done = engine.logits_as_decoded(fed, cache, watch), 0
     while done < len(fed):
         read_codes = any(layer.quantized_tokens for layer in our_layers(cache))
-        with watching_layers(engine, watch, Progress("Scoring", done / len(fed))), for_few_tokens():
-            logits = next(passes)[0].cpu()
-        for block in logits.split(ROWS_AT_A_TIME):
+        for block in next(passes).cpu().split(ROWS_AT_A_TIME):
             yield slice(done, done + len(block)), log_probabilities(block), read_codes
             done += len(block)
-
-
-@contextmanager
-def watching_layers(engine: TransformersEngine, watch: Watch, progress: Progress) -> Iterator[None]:
-    """Gives Stop its chance before each of the model's layers."""
-    stacks = (module for module in engine.model.modules() if isinstance(module, nn.ModuleList))
-    with ExitStack() as hooks:
-        for layer in next(stacks, []):
-            hooks.enter_context(layer.register_forward_pre_hook(lambda *_: watch(progress)))
-        yield

@@ -15,7 +15,6 @@ from kvlens.caches.layer import our_layers
 from kvlens.engines import Prefill, TransformersEngine
 from kvlens.engines.devices import synchronize
 from kvlens.libraries import collector_paused
-from kvlens.measure.scoring import watching_layers
 from kvlens.runs import Progress, Watch
 
 WARM_UP_STEPS = 2
@@ -57,7 +56,7 @@ def time_decoding(engine: TransformersEngine, spec: CacheSpec, prefill: Prefill,
             if flushes or until_flush is None or until_flush > room - fed:
                 break
             count = min(until_flush - 1, TOKENS_A_PASS)
-            with watching_layers(engine, watch, progress):
+            with engine.watching_layers(watch, progress):
                 engine.feed(tokens[None, fed : fed + count], cache)
             fed += count
             continue

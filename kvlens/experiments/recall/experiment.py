@@ -19,7 +19,6 @@ from kvlens.errors import InputError, first_line
 from kvlens.experiments.recall.text import Fact, Wording, build_haystack, load_wording, longest_question
 from kvlens.measure.answers import contains_answer
 from kvlens.measure.divergence import log_probabilities
-from kvlens.measure.scoring import watching_layers
 from kvlens.runs import Progress, Watch, ignore
 from kvlens.runs.recall import (
     DEFAULT_LENGTHS,
@@ -137,7 +136,7 @@ def _answers(engine: TransformersEngine, filled: Cache, facts: list[Fact], watch
 def _complete(engine: TransformersEngine, cache: Cache, question_ids: list[int], watch: Watch) -> str:
     """Greedily, to the end of the first number."""
     progress = Progress("Answering")
-    with watching_layers(engine, watch, progress):
+    with engine.watching_layers(watch, progress):
         logits = logits_as_decoded(engine.model, torch.tensor([question_ids], device=engine.device), cache)[
             0, -1
         ]

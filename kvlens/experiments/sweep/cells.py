@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
-import torch
 from pydantic import Field, ValidationError
 
 import kvlens
@@ -19,7 +18,7 @@ from kvlens.caches.scales import load_calibration
 from kvlens.engines import TransformersEngine
 from kvlens.errors import InputError
 from kvlens.inputs.textfiles import check_writable, expanded, read_json_object, write_atomically
-from kvlens.runs import Progress, Watch
+from kvlens.runs import Watch
 from kvlens.runs.base import Record
 from kvlens.runs.outcomes import Outcome
 from kvlens.runs.sweep.rows import Nats, Share
@@ -104,16 +103,9 @@ def _source_of(backend: type) -> str:
 def engine_identity(engine: TransformersEngine, watch: Watch) -> str:
     """Every weight, the configuration, the arithmetic, the libraries and our code; not the name."""
     if engine not in _IDENTITIES:
-        weights, parameters = hashlib.sha256(), sorted(engine.model.named_parameters())
-        for index, (name, parameter) in enumerate(parameters):
-            watch(Progress("Fingerprinting the weights", index / len(parameters)))
-            weights.update(name.encode())
-            weights.update(parameter.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
-        config = json.loads(engine.model.config.to_json_string(use_diff=False))
         where = engine.environment()
         _IDENTITIES[engine] = digest(
-            weights.hexdigest(),
-            {name: value for name, value in config.items() if not name.startswith("_")},
+            engine.fingerprint(watch),
             [where.device, where.dtype, where.versions],
             _code_identity(),
         )

@@ -94,8 +94,7 @@ class Worker:
         engine, specs = self._engine, caches_of(settings)
         samples, notes = (self._replies if settings.scored == "replies" else self._passages)(settings)
         most = settings.scored_tokens if settings.scored == "replies" else len(samples[0].reply)
-        vocabulary = engine.model.config.get_text_config(decoder=True).vocab_size
-        distributions = 8 * most * vocabulary * (1 + settings.outcomes)
+        distributions = 8 * most * engine.vocabulary_size * (1 + settings.outcomes)
         self._check_fit(parse_spec(REFERENCE), max(sample.prefix for sample in samples) + most, distributions)
         return Schedule(
             self._environment,

@@ -21,7 +21,7 @@ from kvlens.caches.layer import our_layers
 from kvlens.caches.packed import Packed
 from kvlens.engines import TransformersEngine
 from kvlens.errors import InputError, first_line
-from kvlens.measure.scoring import Reference, watching_layers
+from kvlens.measure.scoring import Reference
 from kvlens.runs import Progress, Watch
 
 WIDTHS = tuple(sorted(Packed.widths))
@@ -82,7 +82,7 @@ def _gradients(
         if engine.device.type == "cpu":  # elsewhere a backward pass is quick, and has threads of its own
             layer.keys.register_hook(lambda _: watch(_PROGRESS))
     try:
-        with watching_layers(engine, watch, _PROGRESS):
+        with engine.watching_layers(watch, _PROGRESS):
             logits = call_model(engine.model, tokens[None], cache, logits_to_keep=len(tokens))
         probabilities = logits.detach().float().softmax(-1)
         probes = [
