@@ -109,6 +109,48 @@ def test_a_lane_is_the_same_whatever_runs_beside_it(snapshots):
     assert (alone.token_ids, alone.kl_mean, alone.memory) == (among.token_ids, among.kl_mean, among.memory)
 
 
+def test_sampled_timing_changes_nothing_but_the_clock(snapshots):
+    caches = (
+        "quanto:2,residual=16",
+        "packed:2,group=16,window=8,blocklist=1",
+        "hqq:2,residual=9,allowlist=1",
+        "fp8",
+    )
+    sampled, whole = (
+        last(snapshots(*caches, max_new_tokens=60, timing=how)) for how in ("sampled", "every-step")
+    )
+    clock = {"step_seconds", "timed_steps", "decode_tokens_per_s"}
+    for ours, theirs in zip(sampled.lanes, whole.lanes, strict=True):
+        assert ours.model_dump(exclude=clock) == theirs.model_dump(exclude=clock)
+        assert theirs.timed_steps is None and len(ours.timed_steps) < 20
+    assert sampled.lanes[1].first_divergence < 40
+
+
+def test_every_flush_and_move_is_timed_and_stands_for_no_other_step(snapshots):
+    _, stock, half = last(snapshots("quanto:2,residual=16", "half", max_new_tokens=41)).lanes
+    assert stock.timed_steps == [0, 7, 14, 15, 21, 28, 31, 35]
+    assert stock.step_seconds[16:21] == [stock.step_seconds[14]] * 5
+    assert half.timed_steps == [0, 4, 7, 14, 21, 28, 35, 36]  # 124 tokens, in buckets of 32
+    assert stock.decode_tokens_per_s == pytest.approx(40 / sum(stock.step_seconds))
+
+
+def test_a_lane_has_the_mean_width_of_its_layers_and_its_size_on_a_long_text(snapshots):
+    run = last(snapshots("packed:2,layer_bits=1:k8v4", max_new_tokens=2))
+    assert (run.lanes[1].nominal_bits, run.long_text_tokens) == (4, 1024)
+    assert 4 < run.lanes[1].long_text_bits_per_value < 6 < run.lanes[1].bits_per_value
+
+
+@pytest.mark.parametrize("engine", ["auto", "transformers"])
+def test_clipped_numbers_are_owned_up_to(snapshots, tmp_path, engine):
+    model = tiny.tiny_model()
+    model.model.layers[1].self_attn.v_proj.weight.mul_(1e5)
+    with pytest.warns(RuntimeWarning, match="clipped"):
+        run = last(
+            snapshots("packed:8", "hqq:8", model=tiny.save(model, tmp_path), max_new_tokens=3, engine=engine)
+        )
+    assert ["clipped" in " ".join(lane.notes) for lane in run.lanes] == [False, True, False]
+
+
 def test_the_peak_includes_a_dequantized_layer(snapshots):
     _, stock, packed = last(snapshots("quanto:4", "packed:4", prompt=PROMPT * 8, max_new_tokens=3)).lanes
     layer_in_float32 = stock.bytes_16_bit
@@ -125,16 +167,17 @@ def test_the_peak_follows_allocations_and_frees():
 
 
 @pytest.mark.parametrize("fault", ["nan", "crash"])
-def test_a_failing_lane_says_so_and_the_others_finish(snapshots, monkeypatch, fault):
-    append = FusedLayer.append
+@pytest.mark.parametrize("engine", ["auto", "transformers"])
+def test_a_failing_lane_says_so_and_the_others_finish(snapshots, monkeypatch, fault, engine):
+    settle = FusedLayer.settle
 
-    def faulty(layer, keys, values, real):
-        if layer.cumulative_length > 130:
-            values = values * torch.nan if fault == "nan" else 1 / 0
-        append(layer, keys, values, real)
+    def faulty(layer, find_real):
+        if layer.storage_dtype == torch.float16 and layer.cumulative_length > 129 + (fault == "crash"):
+            layer.value_rows.used.mul_(torch.nan if fault == "nan" else 1 / 0)
+        settle(layer, find_real)
 
-    monkeypatch.setattr(FusedLayer, "append", faulty)
-    run = last(snapshots("half", "hqq:4"))
+    monkeypatch.setattr(FusedLayer, "settle", faulty)
+    run = last(snapshots("half", "hqq:4", engine=engine))
     assert [len(lane.token_ids) for lane in run.lanes] == [24, 7, 24]
     assert ("NaN" if fault == "nan" else "division by zero") in run.lanes[1].error
     assert run.status == "done"

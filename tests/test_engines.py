@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM
 from benchmarks import tiny
 from benchmarks.tiny import random_tokens, tiny_model
 from kvlens import make_cache, parse_spec
-from kvlens.engines import load_engine, weights
+from kvlens.engines import Engine, load_engine, weights
 from kvlens.engines.compiled import CompiledEngine
 from kvlens.kernels import decoder
-from tests.helpers import ONE_OF_EACH, decode, relative_error, runnable
+from tests.helpers import ONE_OF_EACH, decode, relative_error, runnable, suits
 
 LONGROPE = {
     "rope_type": "longrope",
@@ -80,6 +80,35 @@ def test_batches(batch, tmp_path):
     assert (found - plain(tokens).logits).abs().max() < 1e-3
 
 
+@pytest.mark.parametrize("family", ["llama", "mistral-window"])
+def test_fused_caches_take_a_whole_step_in_one_call(family, tmp_path, monkeypatch):
+    engine, calls, run_stages = both(tiny_model(family), tmp_path)[0], [], decoder.run_stages
+    prefill = engine.prefill(random_tokens(100)[0].tolist())
+    caches = [
+        engine.fill_cache(parse_spec(spec), prefill) for spec in ("half", "packed:2", "fp8,scales=unit")
+    ]
+    monkeypatch.setattr(decoder, "run_stages", lambda *arguments: (calls.append(1), run_stages(*arguments)))
+    engine.step_together([1, 2, 3], caches)
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, "compiled"])
+def test_caches_that_step_together_give_what_each_gives_alone(family, tmp_path):
+    is_compiled = family == "compiled"
+    engine = (
+        both(tiny_model("mistral-window"), tmp_path)[0] if is_compiled else Engine(tiny_model(family), None)
+    )
+    specs = [parse_spec(spec) for spec in runnable(ONE_OF_EACH) if suits(spec, family)]
+    prefill = engine.prefill(random_tokens(60)[0].tolist())
+    together, alone = ([engine.fill_cache(spec, prefill) for spec in specs] for _ in range(2))
+    assert engine.shares_passes() == (family != "hybrid")
+    for tokens in random_tokens(20 if is_compiled else 3, len(specs)).T:
+        for token, cache, found in zip(
+            tokens, alone, engine.step_together(tokens.tolist(), together), strict=True
+        ):
+            assert relative_error(found, engine.step(token[None], cache)[0]) <= (0 if is_compiled else 2e-3)
+
+
 def test_a_matrix_widened_in_slices_gives_the_same_logits(tmp_path, monkeypatch):
     monkeypatch.setattr(weights, "_LARGEST_WIDENED", 5000)
     engine, plain = both(tiny_model("qwen2").bfloat16(), tmp_path)
@@ -117,13 +146,13 @@ def test_other_models_use_the_forward_pass_and_say_why(family, overrides, reason
 
 
 def test_a_step_that_differs_is_not_used(tmp_path, monkeypatch):
-    run_stage = decoder.run_stage
+    run_stages = decoder.run_stages
 
     def with_wrong_epsilon(step, *arguments):
         step["epsilon"] = 0.01
-        run_stage(step, *arguments)
+        run_stages(step, *arguments)
 
-    monkeypatch.setattr(decoder, "run_stage", with_wrong_epsilon)
+    monkeypatch.setattr(decoder, "run_stages", with_wrong_epsilon)
     engine, plain = both(tiny_model().bfloat16(), tmp_path)
     assert not isinstance(engine, CompiledEngine)
     assert "logits differ" in engine.note

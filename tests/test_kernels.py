@@ -5,14 +5,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvlens.kernels import attention
+from kvlens.kernels import attention, flush
 from kvlens.kernels.attention import cpu as attention_cpu
-from kvlens.kernels.attention import unfused
+from kvlens.kernels.attention import jobs, unfused
 from kvlens.kernels.bitpack import pack, unpack
 from kvlens.kernels.examples import random_case
 from kvlens.kernels.hadamard import hadamard
-from kvlens.kernels.layout import MASKED, Rows, Scoring
-from kvlens.kernels.quantize import quantize
+from kvlens.kernels.layout import MASKED, Blocks, Rows, Scoring
+from kvlens.kernels.quantize import Scheme, quantize, quantize_blocks, saturate
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 widths = st.sampled_from([2, 3, 4, 8])
@@ -117,3 +117,67 @@ def test_the_torch_path_takes_over_from_a_broken_kernel(monkeypatch, broken, rea
     output, path = attention.attend(*case)
     assert torch.equal(output, unfused.attend(*case))
     assert path.startswith("torch") and reason in path
+
+
+@settings(seeded, max_examples=20)
+@given(cases)
+def test_a_learned_sink_takes_its_share_of_the_attention(case):
+    query, rows, blocks, scoring = case
+    sinks = torch.linspace(-2, 6, query.shape[1])
+    keys, values = unfused.materialize(rows, blocks, scoring.first)
+    keys, values = (states.repeat_interleave(query.shape[1] // keys.shape[1], 1) for states in (keys, values))
+    scores = torch.cat(
+        [query @ keys.mT * scoring.scale, sinks[:, None, None].expand(len(query), -1, 1, 1)], -1
+    )
+    expected = scores.softmax(-1)[..., :-1] @ values
+    for path in (attention_cpu, unfused):
+        found = path.attend(
+            query, rows, blocks, Scoring(scoring.scale, first=scoring.first, sink_logits=sinks)
+        )
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2])
+def test_a_token_is_appended_bit_for_bit_as_torch_rounds_it(dtype):
+    halves = torch.arange(2**16).to(torch.int16).view(torch.float16).float().nan_to_num(0, 1e9, -1e9)
+    ties = (halves + halves.roll(1)) / 2
+    numbers = torch.cat([halves, ties, ties * 1.0001, ties * 0.9999]).view(-1, 1, 1, 256)
+    new = torch.cat([torch.zeros_like(numbers), numbers, numbers], 1)  # the query, the key and the value
+    rows, out = Rows(*torch.zeros(2, *numbers.shape, dtype=dtype), 1), torch.empty_like(numbers)
+    asked = jobs.Queries(new.data_ptr(), new.stride(0), 1, out.data_ptr(), appends=True)
+    described, _scratch = jobs.with_scratch([[jobs.describe(asked, rows, None, Scoring(1.0))]])
+    attention_cpu.attend_jobs(described[0])
+    for stored in (rows.keys, rows.values):
+        assert torch.equal(stored.view(torch.uint8), saturate(numbers, dtype).view(torch.uint8))
+    assert described["clipped"].item() == (dtype == torch.float16)
+
+
+@settings(seeded, max_examples=60)
+@given(
+    st.tuples(widths, widths),
+    st.sampled_from([16, 64, 256]),
+    st.sampled_from([(16, 16), (32, 64), (80, 80), (96, 256), (256, 32)]),
+    st.tuples(*[st.booleans()] * 5),
+)
+def test_the_fused_flush_matches_the_torch_path(bits, group, dims, switches):
+    per_channel, mixed, rotate, refit, padded = switches
+    scheme = Scheme(*bits, group, per_channel, mixed and per_channel and bits[0] < 8, rotate, refit)
+    generator, tokens = torch.Generator().manual_seed(group), 2 * group
+    states = [
+        (torch.randn(2, 2, tokens + 9, dim, generator=generator) * torch.logspace(-1, 1, dim) + 3).half()
+        for dim in dims
+    ]
+    states = [each[:, :, 3 : 3 + tokens] for each in states]
+    counted = torch.rand(2, tokens, generator=generator) > 0.3 * padded
+
+    def errors(path):
+        made = path(*states, counted if padded else None, 0, scheme)
+        no_sinks = (*(each[:, :, :0] for each in states), torch.zeros(2, 0, dtype=torch.int32))
+        rotation = hadamard(dims[1]) if rotate else None
+        blocks = Blocks(*made[:4], made.key_order, made.spans, 2, *bits, per_channel, rotation, *no_sinks)
+        back = unfused.materialize(Rows(*states, 0, tokens), blocks, 0)
+        return [(found - each).transpose(1, 2)[counted] for found, each in zip(back, states, strict=True)]
+
+    for ours, theirs in zip(errors(flush.quantize_blocks), errors(quantize_blocks), strict=True):
+        assert float(ours.norm()) == pytest.approx(float(theirs.norm()), rel=0.01)
+        assert (ours - theirs).abs().median() <= 0.01 * theirs.abs().median()

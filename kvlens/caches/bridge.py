@@ -16,12 +16,13 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from kvlens.caches.fused import Handle
+from kvlens.caches.together import Parted
 from kvlens.kernels.layout import MASKED
 
 # Flash and flex attention are found by name and have masks of their own, so they are left alone.
 _BRIDGE_FOR = {"sdpa": "kvlens_sdpa", "eager": "kvlens_eager"}
 _BRIDGES = tuple(_BRIDGE_FOR.values())
-_FEATURES_WE_LACK = ("s_aux", "position_bias", "head_mask")
+_FEATURES_WE_LACK = ("position_bias", "head_mask")
 _ACCEPTS_HANDLES: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
@@ -67,6 +68,8 @@ def _attention(
     original: str, module: Any, query: Tensor, key: Any, value: Any, attention_mask: Any, **kwargs: Any
 ) -> Any:
     mask = attention_mask
+    if isinstance(key, Parted):
+        return key.attend(partial(_attention, original, module, **kwargs), query, mask), None
     if isinstance(key, Handle):
         wants_more = kwargs.get("output_attentions") or any(
             kwargs.get(name) is not None for name in _FEATURES_WE_LACK
@@ -75,7 +78,8 @@ def _attention(
             key, value = key.to_tensors(None if mask is None else _visible(mask[:, 0]).any(1))
         else:
             scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
-            output = key.attend(query.detach(), _as_bias(mask), scale, kwargs.get("softcap"))
+            sinks = None if kwargs.get("s_aux") is None else kwargs["s_aux"].detach().float()
+            output = key.attend(query.detach(), _as_bias(mask), scale, kwargs.get("softcap"), sinks)
             return output.to(query.dtype).transpose(1, 2).contiguous(), None
     if original == "eager":  # each model file has its own
         function = sys.modules[type(module).__module__].eager_attention_forward

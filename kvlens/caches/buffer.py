@@ -32,7 +32,10 @@ class Buffer:
         """Count in room for items of this shape, which the caller then writes."""
         if self.count == 0 and not self._suits(like, dtype):
             self.data = like.new_empty(*like.shape[:2], 0, *like.shape[3:], dtype=dtype)
-        count = self.count + like.shape[2]
+        self.grow(like.shape[2])
+
+    def grow(self, items: int) -> None:
+        count = self.count + items
         if count > self.data.shape[2]:
             self._move_to(self._capacity_for(count), self.used)
         self.count = count

@@ -42,6 +42,7 @@ class Full(Backend):
 
 class FullLayer(Layer):
     kernel = "copy, then float attention"
+    keeps_new_exact = True
     keys: Any
     values: Any
 

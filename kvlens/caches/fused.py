@@ -1,5 +1,6 @@
 """Layers that attention reads in their stored form, with no dequantized copy."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,8 +13,14 @@ from kvlens.errors import InputError
 from kvlens.kernels import attention
 from kvlens.kernels.attention import unfused
 from kvlens.kernels.gpu import checked as gpu
-from kvlens.kernels.layout import MASKED, Blocks, Rows, Scoring
-from kvlens.kernels.quantize import Scheme, saturate
+from kvlens.kernels.layout import MASKED, Blocks, Opening, Rows, Scoring
+from kvlens.kernels.quantize import HALF_MAX, Scheme, saturate
+
+CLIPPED = (
+    "Keys or values beyond ±65,504 were clipped, since this cache keeps float16. That can harm the output "
+    "far more than its rounding does. hqq keeps the model's own range."
+)
+OFTEN = 6  # work that comes at least once in so many steps is left to a sample of them
 
 
 class Handle(NamedTuple):
@@ -35,14 +42,19 @@ class Handle(NamedTuple):
         return 0 if self.window is None else max(0, past - self.window + 1)
 
     def attend(
-        self, query: Tensor, bias: Tensor | None, scale: float, softcap: float | None = None
+        self,
+        query: Tensor,
+        bias: Tensor | None,
+        scale: float,
+        softcap: float | None = None,
+        sink_logits: Tensor | None = None,
     ) -> Tensor:
         """query [batch, heads, new tokens, key_dim] -> [batch, heads, new tokens, value_dim]."""
         layer = self.layer
         if bias is not None:  # the kernels trust its size
             bias = bias.expand(len(query), -1, query.shape[2], layer.cumulative_length - self.first)
         layer.append(self.keys, self.values, _real_new_tokens(bias))
-        scoring = Scoring(scale, softcap, self.first, bias, self.window)
+        scoring = Scoring(scale, softcap, self.first, bias, self.window, sink_logits)
         output, layer.kernel = attention.attend(query, layer.stored_rows(), layer.stored_blocks(), scoring)
         layer.settle(lambda: None if bias is None else (bias[:, 0] > MASKED).any(1))
         return output
@@ -86,8 +98,12 @@ class FusedLayer(Layer):
     def is_bridged(self) -> bool:
         return self._is_bridged is not None and self._is_bridged()
 
-    def buffers(self) -> list[Buffer]:
+    def row_buffers(self) -> list[Buffer]:
+        """Those with an item for each row."""
         return [self.key_rows, self.value_rows]
+
+    def buffers(self) -> list[Buffer]:
+        return self.row_buffers()
 
     @property
     def held_tokens(self) -> int:
@@ -106,7 +122,33 @@ class FusedLayer(Layer):
         return self.storage_dtype.itemsize
 
     def reserve(self, tokens: int) -> None:
-        self.key_rows.reserved = self.value_rows.reserved = tokens
+        for buffer in self.row_buffers():
+            buffer.reserved = tokens
+
+    def has_rare_work_next(self) -> bool:
+        rows = self.key_rows
+        expired = rows.count - (self.cumulative_length - self.keep_from) + 1 if self.keep_from else 0
+        moves = rows.count == rows.data.shape[2] or expired >= rows.bucket
+        return (moves and rows.bucket > OFTEN) or super().has_rare_work_next()
+
+    def open_step(self, batch: int) -> Opening | None:
+        if not self.is_initialized or batch != self.rows:
+            return None
+        self.cumulative_length += 1
+        self.kernel = "numba"
+        for buffer in self.row_buffers():
+            buffer.grow(1)
+        return Opening(self.stored_rows(), self.stored_blocks())
+
+    def close_step(self, clipped: bool) -> None:
+        if clipped:
+            self._warn_of_clipping()
+        self.settle(lambda: None)
+
+    def _warn_of_clipping(self) -> None:
+        if not self.clipped:
+            self.clipped = True
+            warnings.warn(CLIPPED, RuntimeWarning, stacklevel=1)
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         handle = self._receive(key_states, value_states)
@@ -152,6 +194,14 @@ class FusedLayer(Layer):
                 states = torch.where(real[:, None, -states.shape[2] :, None], states, 0.0)
             if self.scales is not None:
                 states = states / self.scales[kind, :, None, None]
+            # A GPU is waited for at the prompt only, which as a rule holds the largest numbers.
+            may_look = states.is_cpu or not (buffer.count or states.is_meta)
+            if (
+                self.storage_dtype == torch.float16
+                and may_look
+                and torch.linalg.vector_norm(states, torch.inf) > HALF_MAX
+            ):
+                self._warn_of_clipping()
             buffer.append(saturate(states, self.storage_dtype))
 
     def settle(self, find_real: Callable[[], Tensor | None]) -> None:
@@ -162,8 +212,8 @@ class FusedLayer(Layer):
             self._drop_oldest_rows(expired)
 
     def _drop_oldest_rows(self, count: int) -> None:
-        self.key_rows.drop_oldest(count)
-        self.value_rows.drop_oldest(count)
+        for buffer in self.row_buffers():
+            buffer.drop_oldest(count)
 
     def stored_rows(self) -> Rows:
         count = self.key_rows.count
@@ -175,11 +225,12 @@ class FusedLayer(Layer):
         return None
 
     def select_rows(self, rows: Tensor) -> None:
-        self.key_rows.select_rows(rows)
-        self.value_rows.select_rows(rows)
+        for buffer in self.row_buffers():
+            buffer.select_rows(rows)
 
     def drop_newest(self, count: int) -> None:
-        self.key_rows.count = self.value_rows.count = max(0, self.key_rows.count - count)
+        for buffer in self.row_buffers():
+            buffer.count = max(0, buffer.count - count)
 
     def clear(self) -> None:
         for buffer in self.buffers():

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 from kvlens.errors import InputError
+from kvlens.kernels.layout import Opening
 
 KEYS, VALUES = 0, 1
 
@@ -36,6 +37,8 @@ class Layer(CacheLayerMixin):
 
     kernel = "dequantize, then float attention"
     is_fused = False  # attention can read its stored form, with no dequantized copy
+    keeps_new_exact = False  # between flushes it only adds tokens as they come; see `exact_tail`
+    clipped = False  # it was given a number beyond its range
     cumulative_length = 0
     keep_from = 0
 
@@ -74,6 +77,21 @@ class Layer(CacheLayerMixin):
     def steps_until_flush(self) -> int | None:
         """Steps up to and including the next that quantizes a batch of tokens; None if none ever does."""
         return None
+
+    def has_rare_work_next(self) -> bool:
+        """Whether the next step does what a sample of steps would miss, such as a flush."""
+        return self.steps_until_flush() == 1
+
+    def open_step(self, batch: int) -> Opening | None:
+        """Count in one token for a compiled step to write, if it can. `close_step` must then follow."""
+        return None
+
+    def close_step(self, clipped: bool) -> None:
+        """Flush, or drop what has left the window. The step may have `clipped` a number."""
+
+    def exact_tail(self) -> tuple[Tensor, Tensor]:
+        """If it `keeps_new_exact`: the tokens that came since the last flush."""
+        return self.read_back()
 
     def reserve(self, tokens: int) -> None:
         """Allocate for this many tokens at once, and keep that storage over `reset`, if the backend can."""

@@ -7,6 +7,7 @@ from transformers.cache_utils import CacheLayerMixin
 
 from kvlens.caches.layer import Layer, tokens_cropped
 from kvlens.errors import InputError
+from kvlens.kernels.layout import Opening
 
 LONGEST_DRAFT = 256  # tokens
 
@@ -36,6 +37,15 @@ class WindowedLayer(CacheLayerMixin):
     def fill(self, keys: Tensor, values: Tensor) -> None:
         self._slide(keys.shape[-2])
         self.inner.fill(keys, values)
+
+    def open_step(self, batch: int) -> Opening | None:
+        _, first = self.get_mask_sizes(1)
+        self._slide(1)
+        opening = self.inner.open_step(batch)
+        return opening and opening._replace(first=first)
+
+    def close_step(self, clipped: bool) -> None:
+        self.inner.close_step(clipped)
 
     def _slide(self, arriving: int) -> None:
         self.is_initialized = True

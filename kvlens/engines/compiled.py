@@ -1,6 +1,7 @@
 """The compiled decode step for Llama-shaped models on a CPU. Prefill stays with transformers."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,13 @@ from torch import Tensor
 from transformers.cache_utils import Cache
 
 from kvlens.caches import parse_spec
-from kvlens.caches.fused import Handle
+from kvlens.caches.shortcut import Shortcut
 from kvlens.engines import weights
 from kvlens.engines.forward import TransformersEngine
-from kvlens.kernels import attention, decoder
+from kvlens.engines.step_layers import StepLayers
+from kvlens.kernels import decoder
 from kvlens.kernels.jit import LOCK, worker_count
-from kvlens.kernels.layout import Rows, Scoring
+from kvlens.kernels.layout import Scoring
 from kvlens.kernels.products import FORMAT_OF
 
 LARGEST_BATCH = 32  # beyond it arithmetic is the limit, and torch's matrix products do better
@@ -23,6 +25,7 @@ ROPE_CHUNK = 256  # positions
 
 class CompiledEngine(TransformersEngine):
     name = "compiled"
+    takes_shortcuts = True
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         super().__init__(model, tokenizer)
@@ -62,37 +65,57 @@ class CompiledEngine(TransformersEngine):
         self._rope_switch = config.rope_parameters.get("original_max_position_embeddings") or 0
         self._rope_tables: dict[int, tuple[Tensor, Tensor]] = {}
 
-    @torch.no_grad()
     def step(self, tokens: Tensor, cache: Cache) -> Tensor:
-        batch, heads, kv_heads = len(tokens), self._heads, self._kv_heads
-        if batch > LARGEST_BATCH:
+        if len(tokens) > LARGEST_BATCH:
             return super().step(tokens, cache)
-        cos, sin = self._rope(cache.get_seq_length())
+        logits, faults = self._step(tokens, [cache])
+        if faults:
+            raise faults[0]
+        return logits
+
+    def shares_passes(self) -> bool:
+        return True
+
+    def step_together(self, tokens: Sequence[int], caches: Sequence[Cache]) -> list[Tensor | Exception]:
+        logits, faults = self._step(torch.tensor(tokens), caches)
+        return [faults.get(row, own) for row, own in enumerate(logits)]
+
+    @torch.no_grad()
+    def _step(self, tokens: Tensor, caches: Sequence[Cache]) -> tuple[Tensor, dict[int, Exception]]:
+        """Each cache has an equal share of the tokens. Returns the logits, and what any cache raised."""
+        batch, heads, kv_heads, head_dim = len(tokens), self._heads, self._kv_heads, self._head_dim
+        each = batch // len(caches)
+        tables = [self._rope(cache.get_seq_length()) for cache in caches]
+        cos, sin = (torch.stack(rows).repeat_interleave(each, 0) for rows in zip(*tables, strict=True))
         hidden = self._embedding[tokens].float()  # [batch, width]
-        qkv = hidden.new_empty(batch, heads + 2 * kv_heads, 1, self._head_dim)
+        qkv = hidden.new_empty(batch, heads + 2 * kv_heads, 1, head_dim)
+        attended = hidden.new_zeros(batch, heads, 1, head_dim)
         narrow, wide, logits = (
             hidden.new_empty(batch, n) for n in (self._width, 2 * self._inner, self._vocabulary)
         )
-        query, new_keys, new_values = qkv.split([heads, kv_heads, kv_heads], dim=1)
-        addresses = (buffer.data_ptr() for buffer in (cos, sin, hidden, qkv, narrow, wide))
-        sizes = (*self._sizes, heads, kv_heads, self._head_dim, len(cos), batch, worker_count())
+        addresses = (buffer.data_ptr() for buffer in (cos, sin, hidden, qkv, attended, narrow, wide, logits))
+        sizes = (
+            *self._sizes,
+            heads,
+            kv_heads,
+            head_dim,
+            cos.shape[1],
+            self._vocabulary,
+            batch,
+            worker_count(),
+        )
         step = np.array([(*sizes, *addresses)], dtype=decoder.STEP)
 
+        layers = StepLayers(caches, qkv.split(each), attended.split(each), self._scoring)
         with LOCK:
-            decoder.run_stage(step, self._layers, 0, 0, 0, 0)
-            for stage, layer in enumerate(cache.layers, 1):
-                keys, values = layer.update(new_keys, new_values)
-                if isinstance(keys, Handle):
-                    attended = keys.attend(query, None, self._scoring.scale)
-                else:
-                    attended, _ = attention.attend(
-                        query, Rows(keys, values, keys.shape[2]), None, self._scoring
-                    )
-                del keys, values  # or a dequantized copy would live on beside the next layer's
-                decoder.run_stage(
-                    step, self._layers, stage, attended.data_ptr(), self._vocabulary, logits.data_ptr()
-                )
-        return logits
+            stage = 0
+            for stop in layers.stops:  # with fused caches alone there is none, and the step is one call
+                decoder.run_stages(step, self._layers, layers.jobs, stage, stop + 1)
+                layers.attend_in_python(stop)
+                stage = stop + 1
+            decoder.run_stages(step, self._layers, layers.jobs, stage, len(self._layers))
+        layers.close()
+        return logits, layers.faults
 
     def prepare(self, positions: int) -> None:
         for position in (*range(0, positions, ROPE_CHUNK), min(self._rope_switch, positions - 1)):
@@ -128,4 +151,5 @@ class CompiledEngine(TransformersEngine):
             self.step(token, ours) - TransformersEngine.step(self, token, theirs)
             for token in tokens[5:, None]
         ]
+        gaps.append(self.step(tokens[:1], Shortcut(ours, True).quick()) - super().step(tokens[:1], theirs))
         return float(torch.stack(gaps).abs().max())

@@ -1,9 +1,10 @@
 """The engine that runs any model, on any device, through transformers' forward pass."""
 
+import copy
 import hashlib
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -17,6 +18,7 @@ from kvlens.caches.backend import Workload
 from kvlens.caches.build import fill_layer, make_exact_cache
 from kvlens.caches.feeding import call_model, chunks_as_decoded
 from kvlens.caches.layer import our_layers
+from kvlens.caches.together import Together
 from kvlens.engines.devices import hardware_name, installed_versions, synchronize
 from kvlens.engines.protocol import ModelEngine, Prefill
 from kvlens.engines.weights import for_few_tokens
@@ -35,10 +37,39 @@ class TransformersEngine(ModelEngine):
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
         self._last_prefill: Prefill | None = None
+        self._shares_passes: bool | None = None
 
     @torch.no_grad()
     def step(self, tokens: Tensor, cache: Cache) -> Tensor:
         return call_model(self.model, tokens[:, None].to(self.device), cache)[:, -1]
+
+    def shares_passes(self) -> bool:
+        if self._shares_passes is None:
+            self._shares_passes = not self.geometry.stateful_layers and self._rehearse_together()
+        return self._shares_passes
+
+    def step_together(self, tokens: Sequence[int], caches: Sequence[Cache]) -> list[Tensor | Exception]:
+        if len(caches) > 1 and self.shares_passes() and len({at.get_seq_length() for at in caches}) == 1:
+            return self._in_one_pass(tokens, caches)
+        return super().step_together(tokens, caches)
+
+    def _in_one_pass(self, tokens: Sequence[int], caches: Sequence[Cache]) -> list[Tensor | Exception]:
+        together = Together(caches)
+        logits = self.step(torch.tensor(tokens), together)
+        return [together.faults.get(row, own) for row, own in enumerate(logits)]
+
+    def _rehearse_together(self) -> bool:
+        """Not every model's attention goes through the bridge, or keeps the rows of a batch apart."""
+        try:
+            caches = [make_cache("half", self.model) for _ in range(2)]
+            for token, cache in enumerate(caches):
+                self.feed(torch.tensor([[token, 2]]), cache)
+            alone = super().step_together([3, 4], copy.deepcopy(caches))
+            pairs: list[Any] = [*zip(self._in_one_pass([3, 4], caches), alone, strict=True)]
+            error = max(float((found - expected).norm() / expected.norm()) for found, expected in pairs)
+        except Exception:  # what stands in for the keys is no tensor, and each model objects in its own way
+            return False
+        return error < (1e-3 if self.dtype == torch.float32 else 0.1)
 
     @torch.no_grad()
     def feed(self, tokens: Tensor, cache: Cache) -> Tensor:
@@ -84,7 +115,17 @@ class TransformersEngine(ModelEngine):
         self._last_prefill = last = None
         cache = make_exact_cache(self.model.config)
         # One pass, as `generate` makes: chunks would round differently, and a 2-bit cache magnifies that.
-        with collector_paused(), self._reporting(watch, f"Reading the prompt ({len(token_ids):,} tokens)"):
+        waits: list[float] = []  # a watch may hold the run while its viewer is away
+
+        def off_the_clock(progress: Progress) -> None:
+            paused = time.perf_counter()
+            watch(progress)
+            waits.append(time.perf_counter() - paused)
+
+        with (
+            collector_paused(),
+            self._reporting(off_the_clock, f"Reading the prompt ({len(token_ids):,} tokens)"),
+        ):
             started = time.perf_counter()
             try:
                 logits = call_model(self.model, torch.tensor([token_ids], device=self.device), cache)[0, -1]
@@ -94,7 +135,7 @@ class TransformersEngine(ModelEngine):
                     "Try a shorter one, and check that the tokenizer is the model's own."
                 ) from error
             synchronize(self.device)
-            seconds = time.perf_counter() - started
+            seconds = time.perf_counter() - started - sum(waits)
         self._last_prefill = Prefill(tuple(token_ids), logits, cache, seconds)
         return self._last_prefill
 

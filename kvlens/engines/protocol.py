@@ -39,6 +39,7 @@ class Engine(Protocol):
     device: torch.device
     dtype: torch.dtype
     measures_peak: bool = True  # whether torch's allocator sees all that a step allocates
+    takes_shortcuts: bool = False  # whether a `Shortcut`'s copies give this engine the same numbers, sooner
 
     def __new__(cls, *arguments: Any, **options: Any) -> Self:
         """`Engine(model, tokenizer)` gives the engine that runs any transformers model."""
@@ -56,6 +57,10 @@ class Engine(Protocol):
     @abstractmethod
     def step(self, tokens: Tensor, cache: Cache) -> Tensor:
         """tokens [batch] -> the next logits [batch, vocabulary]."""
+
+    def shares_passes(self) -> bool:
+        """Whether `step_together` is quicker than a step for each cache."""
+        return False
 
     def step_together(self, tokens: Sequence[int], caches: Sequence[Cache]) -> list[Tensor | Exception]:
         """One token for each cache of one sequence -> its next logits [vocabulary], or what it raised."""

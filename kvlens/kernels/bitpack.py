@@ -1,4 +1,4 @@
-"""Integer codes of 1 to 5, or 8 bits, packed down the rows of a matrix.
+"""Integer codes of 1 to 6, or 8 bits, packed down the rows of a matrix.
 
 Every 8 rows become `bits` rows of bytes: row r of the 8 starts at bit r * bits. Columns stay apart,
 so one vector load and one shift unpack many codes at once.
@@ -32,6 +32,18 @@ def unpack(packed: Tensor, bits: int, rows: int) -> Tensor:
     words = (parts << _offsets(bits, 8, packed.device)).sum(-2, keepdim=True, dtype=_word(bits))
     codes = (words >> _offsets(8, bits, packed.device)) & (2**bits - 1)
     return codes.flatten(-3, -2)[..., :rows, :].float()
+
+
+def pack_channels(codes: Tensor, bits: int) -> Tensor:
+    """[..., dim] -> [..., dim * bits / 8]: the same along the last axis."""
+    return pack(codes[..., None], bits)[..., 0]
+
+
+def unpack_channels(packed: Tensor, bits: int) -> Tensor:
+    """As uint8."""
+    if 8 % bits:
+        return unpack(packed[..., None], bits, packed.shape[-1] * 8 // bits)[..., 0].to(torch.uint8)
+    return torch.stack([(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], -1).flatten(-2)
 
 
 def _word(bits: int) -> torch.dtype:

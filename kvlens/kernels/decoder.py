@@ -1,4 +1,4 @@
-"""All of a Llama-shaped decode step but attention: 16-bit weights, float32 arithmetic.
+"""A Llama-shaped decode step: 16-bit weights, float32 arithmetic.
 
 A step is limited by reading the weights, so each is read once, in the form that it is stored in.
 """
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numba import prange
 
+from kvlens.kernels.attention.cpu import attend_jobs
 from kvlens.kernels.jit import helper, kernel
 from kvlens.kernels.products import dot_rows
 from kvlens.kernels.simd import LANES, exp, floats, load, maximum, splat, store, total
@@ -25,10 +26,8 @@ LAYER = np.dtype([(name, "i8") for name in LAYER_FIELDS])
 STEP = np.dtype(
     [("epsilon", "f8")]
     + [(name, "i8") for name in ("format", "itemsize", "width", "inner", "heads", "kv_heads", "head_dim")]
-    + [
-        (name, "i8")
-        for name in ("rotary_dim", "batch", "workers", "cos", "sin", "hidden", "qkv", "narrow", "wide")
-    ]
+    + [(name, "i8") for name in ("rotary_dim", "vocabulary", "batch", "workers")]
+    + [(name, "i8") for name in ("cos", "sin", "hidden", "qkv", "attended", "narrow", "wide", "logits")]
 )
 
 
@@ -70,11 +69,10 @@ def _rotate(x: int, cos: int, sin: int, rotary_dim: int) -> None:
         head[i + half] = second * floats(cos)[i] + first * floats(sin)[i]
 
 
-@kernel()
-def run_stage(steps: Any, layers: Any, stage: int, attended: int, vocabulary: int, logits: int) -> None:
+@helper
+def _run_stage(step: Any, layers: Any, stage: int) -> None:
     """Everything between two attentions: the rest of layer `stage - 1`, then layer `stage` up to its
     queries, keys and values. The last of `layers` holds the final norm and, as `qkv`, the output head."""
-    step = steps[0]
     batch, width, inner = step.batch, step.width, step.inner
 
     def project(x: int, weight: int, bias: int, rows: int, columns: int, out: int) -> None:
@@ -88,7 +86,7 @@ def run_stage(steps: Any, layers: Any, stage: int, attended: int, vocabulary: in
 
     if stage > 0:
         layer = layers[stage - 1]
-        project(attended, layer.out, layer.out_bias, width, step.heads * step.head_dim, step.narrow)
+        project(step.attended, layer.out, layer.out_bias, width, step.heads * step.head_dim, step.narrow)
         _add(step.hidden, step.narrow, batch * width)
         normalize_hidden(layer.mlp_norm)
         project(step.narrow, layer.gate_up, layer.gate_up_bias, 2 * inner, width, step.wide)
@@ -106,7 +104,7 @@ def run_stage(steps: Any, layers: Any, stage: int, attended: int, vocabulary: in
     layer = layers[stage]
     normalize_hidden(layer.attention_norm)
     if stage == len(layers) - 1:
-        project(step.narrow, layer.qkv, layer.qkv_bias, vocabulary, width, logits)
+        project(step.narrow, layer.qkv, layer.qkv_bias, step.vocabulary, width, step.logits)
         return
     all_heads = step.heads + 2 * step.kv_heads
     project(step.narrow, layer.qkv, layer.qkv_bias, all_heads * step.head_dim, width, step.qkv)
@@ -121,4 +119,18 @@ def run_stage(steps: Any, layers: Any, stage: int, attended: int, vocabulary: in
                     step.epsilon,
                     at,
                 )
-            _rotate(at, step.cos, step.sin, step.rotary_dim)
+            _rotate(
+                at, step.cos + 4 * b * step.rotary_dim, step.sin + 4 * b * step.rotary_dim, step.rotary_dim
+            )
+
+
+@kernel()
+def run_stages(steps: Any, layers: Any, jobs: Any, first: int, end: int) -> None:
+    """Those stages, each followed by the attention of its layer's `jobs` [layers, caches].
+
+    From 0 to `len(layers)` it is a whole step. A cache that has no job is attended to between two calls.
+    """
+    for stage in range(first, end):
+        _run_stage(steps[0], layers, stage)
+        if stage < len(jobs):
+            attend_jobs(jobs[stage])

@@ -8,16 +8,43 @@ from typing import NamedTuple
 from torch import Tensor
 
 MASKED = -1e30  # a finite stand-in for minus infinity, so that a wholly masked row gives no NaN
+SPAN = 256  # tokens that a CPU kernel takes at a time; also its largest group and head size
+
+
+# The rules for rounding that a compiled step knows. They are llama.cpp's.
+SYMMETRIC, MIN_MAX, FITTED_LEVELS = 1, 2, 3
+
+
+class Coding(NamedTuple):
+    """Rows that are codes, packed along the channels: x = (level[code] * scale + zero) @ rotation.mT."""
+
+    bits: int
+    levels: Tensor  # [2 ** bits], float32
+    lowest_level: int | None  # if the levels are the whole numbers from this one on
+    scales: Tensor  # [batch, kv_heads, capacity, runs of channels]
+    zeros: Tensor | None  # the same
+    rotation: Tensor | None  # [dim, dim]
+    rule: int = 0
 
 
 class Rows(NamedTuple):
-    """Tokens held as floating-point numbers, one a row."""
+    """Tokens held one a row: as floating-point numbers, or with a coding as uint8 [..., dim * bits / 8]."""
 
     keys: Tensor  # [batch, kv_heads, capacity, key_dim]
     values: Tensor  # [batch, kv_heads, capacity, value_dim]
     length: int
     start: int = 0  # position of the first row in the sequence
     scales: Tensor | None = None  # [2, kv_heads], float32: what keys and values were divided by
+    codings: tuple[Coding | None, Coding | None] = (None, None)
+
+    @property
+    def dims(self) -> tuple[int, int]:
+        """Channels of a key, and of a value."""
+        keys, values = self.codings
+        return (
+            self.keys.shape[3] * 8 // (keys.bits if keys else 8),
+            self.values.shape[3] * 8 // (values.bits if values else 8),
+        )
 
 
 class Blocks(NamedTuple):
@@ -70,3 +97,12 @@ class Scoring(NamedTuple):
     first: int = 0  # oldest position that any query sees
     bias: Tensor | None = None  # [batch, 1 or heads, queries, positions from `first`], float32; else causal
     window: int | None = None  # applies when there is no bias
+    sink_logits: Tensor | None = None  # [heads], float32: a learned score that takes a share and has no value
+
+
+class Opening(NamedTuple):
+    """A layer that has counted in one more token, and left its row for a compiled step to write."""
+
+    rows: Rows
+    blocks: Blocks | None
+    first: int = 0

@@ -3,20 +3,17 @@
     dot_rows:  out[v, r]  = sum over c of vectors[v, c] * matrix[r, c]
     mix_rows:  out[v, c] += sum over r of weights[v, r] * matrix[r, c]
 
-A stored number is widened in a register and used for up to four vectors there; no float32 copy of
+A stored number is widened in a register and used for several vectors there; no float32 copy of
 the matrix exists. The loops are written out for each format and count of vectors by the Python below.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
+from kvlens.kernels.emitting import for_every_case, loop, offset
 from kvlens.kernels.jit import routine
 from kvlens.kernels.simd import I8, I16, I32, I64, LANES, MANY_REGISTERS, Emitter
 
@@ -31,7 +28,7 @@ FORMAT_OF = {
     torch.float8_e5m2: E5M2,
 }
 _BYTES = {form: dtype.itemsize for dtype, form in FORMAT_OF.items()}
-MOST_VECTORS = 4
+MOST_DOTTED, MOST_MIXED = 6, 4  # vectors at once
 PREFETCH_BYTES = 2048
 
 
@@ -56,7 +53,7 @@ def _load_codes(emit: Emitter, bits: int, address: ir.Value, columns: ir.Value) 
     """The eight rows that `bitpack.pack` put into `bits` rows of bytes."""
     builder = emit.builder
     parts = [
-        builder.zext(emit.load(_at(builder, address, (columns, i)), I8), emit.vector(I32))
+        builder.zext(emit.load(offset(builder, address, (columns, i)), I8), emit.vector(I32))
         for i in range(bits)
     ]
     for row in range(8):
@@ -67,52 +64,39 @@ def _load_codes(emit: Emitter, bits: int, address: ir.Value, columns: ir.Value) 
         yield builder.sitofp(builder.and_(code, emit.constant(2**bits - 1, I32)), emit.floats)
 
 
-def _at(builder: ir.IRBuilder, base: ir.Value, *terms: tuple[Any, ...]) -> ir.Value:
-    """base + the sum of each term's product."""
-    for term in terms:
-        product = I64(1)
-        for factor in term:
-            product = builder.mul(product, I64(factor) if isinstance(factor, int) else factor)
-        base = builder.add(base, product)
-    return base
-
-
-@contextmanager
-def _loop(builder: ir.IRBuilder, start: ir.Value, stop: ir.Value, step: int) -> Iterator[ir.Value]:
-    with cgutils.for_range_slice(builder, start, stop, I64(step)) as (index, _):
-        yield index
-
-
 def _add_product(emit: Emitter, accumulator: ir.Value, left: ir.Value, right: ir.Value) -> None:
     emit.builder.store(emit.multiply_add(left, right, emit.builder.load(accumulator)), accumulator)
 
 
 def _emit_dot_rows(builder: ir.IRBuilder, form: int, count: int, *arguments: ir.Value) -> None:
     vectors, vector_stride, matrix, rows, columns, out, out_stride = arguments
-    emit, size = Emitter(builder), _BYTES[form]
-    together = 4 if count <= 2 else 2  # independent sums hide the latency of each addition
+    # Each sum has a register, and the same order whatever `count` is: a row never depends on its batch.
+    emit, size = Emitter(builder, LANES if MANY_REGISTERS else LANES // 2), _BYTES[form]
+    together = 4 if count <= 3 or MANY_REGISTERS else 2  # independent sums hide the latency of each addition
     bulk = builder.and_(rows, I64(-together))
     for start, stop, step in ((I64(0), bulk, together), (bulk, rows, 1)):
-        with _loop(builder, start, stop, step) as row:
+        with loop(builder, start, stop, step) as row:
             sums = {
                 (r, v): cgutils.alloca_once_value(builder, emit.constant(0.0))
                 for r in range(step)
                 for v in range(count)
             }
-            tile = _at(builder, matrix, (row, columns, size))
-            ahead = _at(builder, tile, (columns, step * size), (PREFETCH_BYTES,))
-            with _loop(builder, I64(0), columns, LANES) as column:
+            tile = offset(builder, matrix, (row, columns, size))
+            ahead = offset(builder, tile, (columns, step * size), (PREFETCH_BYTES,))
+            with loop(builder, I64(0), columns, LANES) as first:
                 for line in range(0, step * size * LANES, 64):
-                    emit.prefetch(_at(builder, ahead, (column, step * size), (line,)))
-                inputs = [
-                    emit.load(_at(builder, vectors, (v, vector_stride, 4), (column, 4))) for v in range(count)
-                ]
-                for r in range(step):
-                    stored = _load_floats(emit, form, _at(builder, tile, (r, columns, size), (column, size)))
+                    emit.prefetch(offset(builder, ahead, (first, step * size), (line,)))
+                for column in (offset(builder, first, (lane,)) for lane in range(0, LANES, emit.lanes)):
+                    stored = [
+                        _load_floats(emit, form, offset(builder, tile, (r, columns, size), (column, size)))
+                        for r in range(step)
+                    ]
                     for v in range(count):
-                        _add_product(emit, sums[r, v], stored, inputs[v])
+                        given = emit.load(offset(builder, vectors, (v, vector_stride, 4), (column, 4)))
+                        for r in range(step):
+                            _add_product(emit, sums[r, v], stored[r], given)
             for (r, v), accumulator in sums.items():
-                target = _at(builder, out, (v, out_stride, 4), (row, 4), (r, 4))
+                target = offset(builder, out, (v, out_stride, 4), (row, 4), (r, 4))
                 emit.store(target, emit.total(builder.load(accumulator)))
 
 
@@ -124,50 +108,29 @@ def _emit_mix_rows(builder: ir.IRBuilder, form: int, count: int, *arguments: ir.
     bulk = builder.and_(columns, I64(-2 * LANES)) if is_wide else I64(0)
     for start, stop, lanes in ((I64(0), bulk, 2 * LANES), (bulk, columns, LANES)):
         emit = Emitter(builder, lanes)
-        with _loop(builder, start, stop, lanes) as column:
-            targets = [_at(builder, out, (v, out_stride, 4), (column, 4)) for v in range(count)]
+        with loop(builder, start, stop, lanes) as column:
+            targets = [offset(builder, out, (v, out_stride, 4), (column, 4)) for v in range(count)]
             sums = [cgutils.alloca_once_value(builder, emit.load(target)) for target in targets]
-            with _loop(builder, I64(0), rows, 8 if packed else 1) as row:
+            with loop(builder, I64(0), rows, 8 if packed else 1) as row:
                 if packed:
-                    address = _at(builder, matrix, (builder.lshr(row, I64(3)), form, columns), (column,))
+                    address = offset(builder, matrix, (builder.lshr(row, I64(3)), form, columns), (column,))
                     stored_rows = _load_codes(emit, form, address, columns)
                 else:
-                    address = _at(builder, matrix, (row, columns, _BYTES[form]), (column, _BYTES[form]))
+                    address = offset(builder, matrix, (row, columns, _BYTES[form]), (column, _BYTES[form]))
                     stored_rows = iter([_load_floats(emit, form, address)])
-                emit.prefetch(_at(builder, address, (2 * PREFETCH_BYTES,)))
+                emit.prefetch(offset(builder, address, (2 * PREFETCH_BYTES,)))
                 for r, stored in enumerate(stored_rows):
                     for v in range(count):
                         weight = emit.load_scalar(
-                            _at(builder, weights, (v, weight_stride, 4), (row, 4), (r, 4))
+                            offset(builder, weights, (v, weight_stride, 4), (row, 4), (r, 4))
                         )
                         _add_product(emit, sums[v], stored, emit.splat(weight))
             for target, accumulator in zip(targets, sums, strict=True):
                 emit.store(target, builder.load(accumulator))
 
 
-def _for_every_case(emit_case: Callable[..., None], formats: tuple[int, ...]) -> Any:
-    """An intrinsic that jumps to the loop written for its format and count of vectors."""
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
-        done = builder.append_basic_block()
-        switch = builder.switch(_at(builder, arguments[1], (arguments[0], 8)), done)
-        for form in formats:
-            for count in range(1, MOST_VECTORS + 1):
-                case = builder.append_basic_block()
-                switch.add_case(I64(form * 8 + count), case)
-                builder.position_at_end(case)
-                emit_case(builder, form, count, *arguments[2:])
-                builder.branch(done)
-        builder.position_at_end(done)
-
-    signature = types.void(*[types.int64] * 9)
-    return intrinsic(
-        lambda typing, form, count, a, a_stride, matrix, rows, columns, out, out_stride: (signature, generate)
-    )
-
-
-_dot_rows = _for_every_case(_emit_dot_rows, tuple(_BYTES))
-_mix_rows = _for_every_case(_emit_mix_rows, (*CODE_FORMATS, *_BYTES))
+_dot_rows = for_every_case(_emit_dot_rows, tuple(_BYTES), MOST_DOTTED)
+_mix_rows = for_every_case(_emit_mix_rows, (*CODE_FORMATS, *_BYTES), MOST_MIXED)
 
 
 @routine(f"void({'int64,' * 8})")
@@ -175,8 +138,8 @@ def dot_rows(
     form: int, count: int, vectors: int, matrix: int, rows: int, columns: int, out: int, out_stride: int
 ) -> None:
     """vectors [count, columns], with `columns` a multiple of 16. Strides count floats."""
-    for v in range(0, count, MOST_VECTORS):
-        some = min(MOST_VECTORS, count - v)
+    for v in range(0, count, MOST_DOTTED):
+        some = min(MOST_DOTTED, count - v)
         _dot_rows(
             form,
             some,
@@ -203,8 +166,8 @@ def mix_rows(
     out_stride: int,
 ) -> None:
     """`columns` is a multiple of 16, and for packed codes `rows` is a multiple of 8."""
-    for v in range(0, count, MOST_VECTORS):
-        some = min(MOST_VECTORS, count - v)
+    for v in range(0, count, MOST_MIXED):
+        some = min(MOST_MIXED, count - v)
         _mix_rows(
             form,
             some,

@@ -126,9 +126,12 @@ def quantize_blocks(
     )
     rotation = hadamard(value_dim, device) if scheme.rotate else None
     coded_values = quantize_values(values, counted, scheme.value_bits, rotation=rotation, refit=scheme.refit)
+    return Coded(key_codes, key_grids, *coded_values, block_spans(position, tokens, group, device), key_order)
+
+
+def block_spans(position: int, tokens: int, group: int, device: torch.device) -> Tensor:
     starts = torch.arange(position, position + tokens, group, dtype=torch.int32, device=device)
-    spans = torch.stack([starts, torch.full_like(starts, group)], dim=1)[None, None]
-    return Coded(key_codes, key_grids, *coded_values, spans, key_order)
+    return torch.stack([starts, torch.full_like(starts, group)], dim=1)[None, None]
 
 
 def to_half(x: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ storage format.
 
 import operator
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numba
@@ -16,7 +16,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 16
-VECTOR_BYTES = 4 * LANES
+ROUNDER = 1.5 * 2**23  # adding it to a float leaves the nearest whole number in the lowest bits
 F32, I8, I16, I32, I64 = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 
 
@@ -29,6 +29,7 @@ def _has_feature(name: str) -> bool:
 NATIVE_HALF = platform.machine().lower() in ("arm64", "aarch64") or _has_feature("f16c")
 # AVX-512's registers hold 32 of our vectors; those of AVX2 and of NEON hold 8.
 MANY_REGISTERS = _has_feature("avx512f")
+HAS_AVX2 = _has_feature("avx2")
 # AMD, which alone has SSE4a, is fastest with a non-temporal prefetch (0). On Intel that reads the weights
 # over a third slower than a prefetch into L2 (2).
 PREFETCH_LOCALITY = 0 if _has_feature("sse4a") else 2
@@ -67,8 +68,38 @@ class Emitter:
         return result
 
     def splat(self, scalar: ir.Value) -> ir.Value:
-        first = self.builder.insert_element(ir.Constant(self.floats, ir.Undefined), scalar, I32(0))
+        first = self.builder.insert_element(
+            ir.Constant(self.vector(scalar.type), ir.Undefined), scalar, I32(0)
+        )
         return self.builder.shuffle_vector(first, first, self.constant(0, I32))
+
+    def shuffle(self, left: ir.Value, right: ir.Value, picks: Iterable[int]) -> ir.Value:
+        """`picks` count through the elements of `left`, and on through those of `right`."""
+        picks = list(picks)
+        return self.builder.shuffle_vector(left, right, ir.Constant(ir.VectorType(I32, len(picks)), picks))
+
+    def interleave(self, left: ir.Value, right: ir.Value) -> ir.Value:
+        count = left.type.count
+        return self.shuffle(left, right, (at // 2 + at % 2 * count for at in range(2 * count)))
+
+    def multiply_pairs(self, left: ir.Value, right: ir.Value) -> ir.Value:
+        """16 int16 products, added two by two into 8 int32. With VNNI, LLVM fuses the next addition."""
+        builder = self.builder
+        if HAS_AVX2:
+            return self.call("llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), left, right)
+        products = builder.mul(*(builder.sext(side, ir.VectorType(I32, 16)) for side in (left, right)))
+        return builder.add(*(self.shuffle(products, products, range(odd, 16, 2)) for odd in (0, 1)))
+
+    def store_pairs(self, address: ir.Value, whole: ir.Value) -> None:
+        """16 whole floats as int16, in the order 0, 8, 1, 9 and so on."""
+        builder = self.builder
+        bits = builder.bitcast(builder.fadd(whole, self.constant(ROUNDER)), self.vector(I32))
+        words = builder.trunc(bits, self.vector(I16))
+        self.store(address, self.shuffle(words, words, (at // 2 + at % 2 * 8 for at in range(16))))
+
+    def nearest(self, x: ir.Value) -> ir.Value:
+        """The nearest whole numbers, for magnitudes under 2^22. A tie goes to the even one."""
+        return self.builder.fsub(self.builder.fadd(x, self.constant(ROUNDER)), self.constant(ROUNDER))
 
     def call(self, name: str, result: ir.Type, *arguments: ir.Value, flags: tuple[str, ...] = ()) -> ir.Value:
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
@@ -85,6 +116,9 @@ class Emitter:
 
     def maximum(self, left: ir.Value, right: ir.Value) -> ir.Value:
         return self.builder.select(self.builder.fcmp_ordered(">", left, right), left, right)
+
+    def minimum(self, left: ir.Value, right: ir.Value) -> ir.Value:
+        return self.builder.select(self.builder.fcmp_ordered("<", left, right), left, right)
 
     def prefetch(self, address: ir.Value) -> None:
         """For data that is read once."""
@@ -104,7 +138,7 @@ class Emitter:
     def exp(self, x: ir.Value) -> ir.Value:
         """e^x = 2^n * e^r, with n whole and |r| <= ln(2) / 2; exactly 0 below -87. For x < 88."""
         builder, constant = self.builder, self.constant
-        rounder = constant(1.5 * 2**23 + 127)  # adding it leaves n + 127 in the lowest bits
+        rounder = constant(ROUNDER + 127)
         shifted = self.multiply_add(x, constant(1.4426950408889634), rounder)
         n = builder.fsub(shifted, rounder)
         r = self.multiply_add(n, constant(-0.693359375), x)  # ln(2) in two parts, for precision
@@ -149,18 +183,26 @@ store = _instruction(types.void(address, vector), Emitter.store)
 splat = _instruction(vector(scalar), Emitter.splat)
 exp = _instruction(vector(vector), Emitter.exp)
 maximum = _instruction(vector(vector, vector), Emitter.maximum)
+minimum = _instruction(vector(vector, vector), Emitter.minimum)
+nearest = _instruction(vector(vector), Emitter.nearest)
+store_pairs = _instruction(types.void(address, vector), Emitter.store_pairs)
+bits_of = _instruction(types.int32(scalar), lambda emit, value: emit.builder.bitcast(value, I32))
+float_of = _instruction(scalar(types.int32), lambda emit, bits: emit.builder.bitcast(bits, F32))
 total = _instruction(scalar(vector), Emitter.total)
 largest = _instruction(
     scalar(vector),
     lambda emit, value: emit.call(f"llvm.vector.reduce.fmax.v{LANES}f32", F32, value, flags=("nnan",)),
 )
+
+
+def _pointer_to(numba_type: Any, element: ir.Type) -> Any:
+    signature = types.CPointer(numba_type)(address)
+    return _instruction(signature, lambda emit, at: emit.builder.inttoptr(at, element.as_pointer()))
+
+
 # `floats(address)[i]` reads and writes single numbers.
-floats = _instruction(
-    types.CPointer(scalar)(address), lambda emit, at: emit.builder.inttoptr(at, F32.as_pointer())
-)
-ints = _instruction(
-    types.CPointer(types.int32)(address), lambda emit, at: emit.builder.inttoptr(at, I32.as_pointer())
-)
+floats, ints = _pointer_to(scalar, F32), _pointer_to(types.int32, I32)
+shorts, octets = _pointer_to(types.uint16, I16), _pointer_to(types.uint8, I8)
 pointer = _instruction(types.voidptr(address), lambda emit, at: emit.builder.inttoptr(at, I8.as_pointer()))
 
 

@@ -1,8 +1,8 @@
 """The saved form of a comparison."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from kvlens.runs.base import MOST_LANES, ModelSettings, Record, Run
 
@@ -19,6 +19,7 @@ class CompareSettings(ModelSettings):
     seed: int = Field(default=0, ge=0, lt=2**63)
     preset: str | None = None
     expected_answer: str | None = None  # looked for in each lane's text
+    timing: Literal["sampled", "every-step"] = "sampled"  # see `Lane.timed_steps`
 
 
 class Divergence(Record):
@@ -59,6 +60,7 @@ class Lane(Record):
     spare_bytes: int = 0  # the part of `cache_bytes` that holds nothing yet
     bytes_16_bit: int = 0
     bits_per_value: float = 0.0
+    long_text_bits_per_value: float | None = None  # projected for this model at the run's `long_text_tokens`
     cached_tokens: int = 0
     quantized_tokens: int = 0
     peak_bytes: int | None = None  # above the weights
@@ -66,6 +68,8 @@ class Lane(Record):
     memory: list[MemorySample] = []
 
     step_seconds: list[float] = []  # step i produced token i + 1
+    # The steps that ran alone on the clock; None for all. Any other repeats the last ordinary one's time.
+    timed_steps: list[int] | None = None
     decode_tokens_per_s: float | None = None
 
     divergence: list[Divergence] = []  # empty for the reference, whose KL is 0 by definition
@@ -82,8 +86,15 @@ class CompareRun(Run):
     prefill_reused: bool = False
     projection: str = ""  # such as "Mistral-7B at 32,000 tokens"
     projection_bytes_16_bit: int = 0
+    long_text_tokens: int | None = None
     reference_top: list[list[Candidate]] = []  # for each of the reference's new tokens
     lanes: list[Lane] = Field(min_length=1, max_length=MOST_LANES)  # the reference first
+
+    @field_validator("settings", mode="before")
+    @classmethod
+    def _timed_whole_unless_said(cls, settings: Any) -> Any:
+        """A file without `timing` is from when every step was timed."""
+        return {"timing": "every-step", **settings} if isinstance(settings, dict) else settings
 
     @model_validator(mode="after")
     def _tokens_line_up(self) -> Self:

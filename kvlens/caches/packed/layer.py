@@ -10,10 +10,10 @@ from torch import Tensor
 from kvlens.caches.buffer import Buffer
 from kvlens.caches.fused import FusedLayer
 from kvlens.caches.layer import KEYS, Grid
-from kvlens.kernels.gpu import checked as gpu
 from kvlens.kernels.hadamard import hadamard
 from kvlens.kernels.layout import Blocks, key_tiers
 from kvlens.kernels.quantize import Scheme
+from kvlens.kernels.quantizers import quantizer
 from kvlens.units import ceil_div
 
 TOKENS_A_PASS = 1024  # bounds the quantizer's float32 temporaries on a long prompt
@@ -143,7 +143,7 @@ class PackedLayer(FusedLayer):
                 if self.sinks is None and recipe.sinks <= tokens:
                     self.known_sinks = range(position, position + recipe.sinks)
             counted = real & ~self._take_sinks(keys, values, real, position)
-        quantize = gpu.quantizer(self.device, keys.shape[3], values.shape[3], recipe)
+        quantize = quantizer(self.device, keys.shape[3], values.shape[3], recipe)
         made = quantize(keys, values, counted, position, recipe)
         for name, buffer in self.parts.items():
             buffer.append(getattr(made, name))

@@ -42,6 +42,9 @@ def command(
     ] = False,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
     seed: Annotated[int, typer.Option(help="Of the random numbers that all lanes share.")] = 0,
+    timing: Annotated[
+        str, typer.Option(help="sampled (the lanes share passes between timed steps) or every-step.")
+    ] = "sampled",
     device: terminal.Device = "auto",
     engine: terminal.EngineChoice = "auto",
     save: terminal.Save = None,
@@ -63,6 +66,7 @@ def command(
         seed=seed,
         preset=chosen and chosen.name,
         expected_answer=chosen and chosen.answer,
+        timing=timing,
         device=device,
         engine=engine,
     )

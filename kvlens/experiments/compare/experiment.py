@@ -4,20 +4,22 @@ from collections.abc import Generator
 
 from torch import Tensor
 
-from kvlens.caches import CacheSpec, check_cache, parse_spec, predict_bytes
+from kvlens.caches import CacheSpec, parse_spec, predict_bytes
 from kvlens.caches.backend import Workload
 from kvlens.caches.layer import our_layers
 from kvlens.caches.spec import parse_lane
-from kvlens.engines import EngineStore, TransformersEngine
+from kvlens.engines import EngineStore, ModelEngine
 from kvlens.engines.devices import available_bytes
 from kvlens.engines.runtimes import engine_for
 from kvlens.engines.store import COMPILING
 from kvlens.engines.text import check_prompt, encode_prompt
 from kvlens.errors import InputError
 from kvlens.experiments.compare.lane import LiveLane, top_candidates
+from kvlens.experiments.compare.stepping import step_all
 from kvlens.geometry import Geometry, LayerShape
 from kvlens.kernels.attention import fused_kernel
 from kvlens.measure.divergence import Sampler, log_probabilities
+from kvlens.measure.sizes import long_text_size
 from kvlens.runs import CompareRun, CompareSettings, Watch, ignore
 from kvlens.units import format_bytes
 
@@ -38,15 +40,16 @@ def compare(
     """Yields the run after each token. All bad input is refused before the first."""
     specs = [REFERENCE, *map(parse_lane, settings.caches)]
     check_prompt(settings.prompt)
-    engine = store.get(settings.model, settings.device, settings.engine, watch)
+    engine = store.get_any(settings.model, settings.device, settings.engine, watch)
     geometry, length = engine.geometry, settings.max_new_tokens
     prompt_ids = encode_prompt(
         engine.tokenizer, settings.prompt, settings.raw, length, geometry.max_positions
     )
     for spec in specs:
-        check_cache(spec, geometry, Workload(1, len(prompt_ids), length - 1), engine.model)
+        engine.check_cache(spec, Workload(1, len(prompt_ids), length - 1))
     _check_fit(engine, specs, len(prompt_ids) + length)
 
+    engine.prepare(len(prompt_ids) + length)
     prefill = engine.prefill(prompt_ids, watch)
     lanes = [LiveLane(engine, spec, _projected_bytes(spec), settings.expected_answer) for spec in specs]
     reference = lanes[0]
@@ -63,6 +66,7 @@ def compare(
         prefill_seconds=prefill.seconds,
         prefill_reused=prefill.reused,
         projection=PROJECTION,
+        long_text_tokens=long_text_size(REFERENCE, geometry, engine.dtype.itemsize)[0],
         projection_bytes_16_bit=2 * MISTRAL_7B.values_cached(PROJECTED_TOKENS),
         lanes=[reference.snapshot(True)],
     )
@@ -81,21 +85,21 @@ def compare(
             update={"lanes": columns, "reference_top": list(reference_top), "status": status}
         )
 
-    def advance(lane: LiveLane, index: int, expected: Tensor | None) -> Tensor | None:
-        """Write token `index`, and score the twin against the reference's distribution if it has one."""
-        own, read_codes = None, lane.twin_holds_codes()
-        if not lane.finished:
-            own = lane.step(is_last=index == length - 1)
-            write(lane, own)
-            if lane.finished:
-                lane.measure_final_peak()
-        if expected is not None:
-            previous, chosen = reference.transcript.token_ids[index - 1 : index + 1]
-            twin = own if own is not None and lane.twin is None else lane.step_twin(previous)
-            lane.record_divergence(index, expected, twin, chosen, read_codes)
-            if lane.first_divergence is None and lane.transcript.token_ids[index] != chosen:
-                lane.part_from_reference(index)
-        return own
+    def advance(index: int) -> None:
+        """Write token `index`, and score each twin against the reference's distribution."""
+        stepped = step_all(lanes, settings.timing == "every-step", is_last=index == length - 1)
+        expected = stepped[reference].own if reference in stepped else None
+        for lane, step in stepped.items():
+            with lane.containing_faults():
+                if step.own is not None:
+                    write(lane, step.own)
+                    if lane.finished:
+                        lane.measure_final_peak()
+                if lane is not reference and expected is not None and step.twin is not None:
+                    chosen = reference.transcript.token_ids[index]
+                    lane.record_divergence(index, expected, step.twin, chosen, step.read_codes)
+                    if lane.first_divergence is None and lane.transcript.token_ids[index] != chosen:
+                        lane.part_from_reference(index)
 
     try:
         for lane in lanes:
@@ -104,7 +108,7 @@ def compare(
         for lane in lanes:
             with lane.containing_faults():
                 lane.start(engine_for(settings.model, engine, lane.spec, watch), prefill, watch)
-        if any(layer.is_fused for lane in lanes if lane.cache for layer in our_layers(lane.cache)):
+        if any(layer.is_fused for lane in lanes if lane.cache for layer in our_layers(lane.cache.real())):
             watch(COMPILING)
             fused_kernel(engine.device)
 
@@ -112,13 +116,7 @@ def compare(
             if all(lane.finished for lane in lanes):
                 break
             sampler.next_step()
-            expected = None
-            with reference.containing_faults():
-                expected = advance(reference, index, None)
-            for lane in lanes[1:]:
-                if lane.error is None:
-                    with lane.containing_faults():
-                        advance(lane, index, expected)
+            advance(index)
             yield snapshot()
         yield snapshot("done")
     finally:
@@ -133,10 +131,12 @@ def _projected_bytes(spec: CacheSpec) -> int | None:
     return predict_bytes(spec, MISTRAL_7B, PROJECTED_TOKENS, itemsize=2)
 
 
-def _check_fit(engine: TransformersEngine, specs: list[CacheSpec], tokens: int) -> None:
+def _check_fit(engine: ModelEngine, specs: list[CacheSpec], tokens: int) -> None:
     # Each lane may get a twin, and the reference's share stands for the prefill. One more copy is for a peak.
     sizes = [predict_bytes(spec, engine.geometry, tokens, itemsize=engine.dtype.itemsize) for spec in specs]
     need = 2 * sum(sizes) + max(sizes)
+    if engine.takes_shortcuts:  # a float32 copy for the reference, and for each stock cache and its twin
+        need += sizes[0] * (1 + 2 * sum(spec.backend.requantizes_every is not None for spec in specs))
     if need > (available := available_bytes(engine.device)):
         raise InputError(
             f"These caches will not fit: they need {format_bytes(need)}; {format_bytes(available)} is free. "

@@ -3,13 +3,15 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from statistics import fmean
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache
 
 from kvlens.caches import CacheSpec
+from kvlens.caches.fused import CLIPPED
 from kvlens.caches.layer import our_layers
+from kvlens.caches.shortcut import Shortcut
 from kvlens.engines import Engine, Prefill
 from kvlens.engines.devices import synchronize
 from kvlens.engines.memory import peak_allocated
@@ -17,11 +19,13 @@ from kvlens.engines.text import Transcript, token_label
 from kvlens.errors import first_line
 from kvlens.libraries import collector_paused
 from kvlens.measure.answers import contains_answer
-from kvlens.measure.divergence import kl_divergence, log_probabilities
+from kvlens.measure.divergence import kl_divergence
+from kvlens.measure.sizes import long_text_size
 from kvlens.measure.statistics import BLOCK_TOKENS, mean_and_error
 from kvlens.runs import Candidate, Divergence, Lane, MemorySample, Watch
 
 STEPS_BETWEEN_PEAKS = 32
+STEPS_BETWEEN_TIMINGS = 7  # a prime, so that the sample keeps in step with no bucket
 
 
 class LiveLane:
@@ -30,29 +34,36 @@ class LiveLane:
     ) -> None:
         self.engine, self.spec = engine, spec
         self.transcript = Transcript(engine.tokenizer)
-        self.cache: Cache | None = None
+        self.cache: Shortcut | None = None
         # Until the texts part, the lane is its own twin and no second pass is needed.
-        self.twin: Cache | None = None
+        self.twin: Shortcut | None = None
         self.first_divergence: int | None = None
         self.finished = False
         self.error: str | None = None
         self.step_seconds: list[float] = []
+        self.timed_steps: list[int] = []
+        self._last_seconds = 0.0
+        self._usual_seconds: float | None = None  # of the last timed step that did no rare work
         self.memory: list[MemorySample] = []
         self.divergence: list[Divergence] = []
         self._answer = answer
         self._usage: dict[str, object] = {}
         self._notes: list[str] = []
+        self._holds_codes = False
 
         used = {shape.index: spec.for_layer(shape.index) for shape in engine.geometry.attention_layers}
         self._description = {
             "cache": str(spec),
-            "nominal_bits": sum(spec.backend.stored_bits(engine.dtype.itemsize)) / 2,
+            "nominal_bits": fmean(
+                bits for each in used.values() for bits in each.stored_bits(engine.dtype.itemsize)
+            ),
             "runtime": spec.backend.runtime,
             "layers": [
                 str(CacheSpec(used[index])) if index in used else "no KV cache"
                 for index in range(engine.geometry.layer_count)
             ],
             "projected_bytes": projected_bytes,
+            "long_text_bits_per_value": long_text_size(spec, engine.geometry, engine.dtype.itemsize)[1],
         }
 
     @contextmanager
@@ -72,39 +83,58 @@ class LiveLane:
             self.spec.for_layer(at.index) for at in self.engine.geometry.attention_layers
         )
         self._notes = list(dict.fromkeys(note for each in backends for note in each.notes(prefill.token_ids)))
-        self.cache = self.engine.fill_cache(self.spec, prefill, watch)
+        self.cache = Shortcut(engine.fill_cache(self.spec, prefill, watch), engine.takes_shortcuts)
         self._measure_cache(None)
 
     def release(self) -> None:
         self.cache = self.twin = None
 
-    def step(self, is_last: bool) -> Tensor:
-        """Feed the lane its own last token, timed. Returns the next log-probabilities."""
-        engine, cache = self.engine, self.cache
+    def is_due_for_timing(self) -> bool:
+        is_sampled = self._usual_seconds is None or len(self.step_seconds) % STEPS_BETWEEN_TIMINGS == 0
+        return is_sampled or self._has_rare_work_next()
+
+    def peak_if_due(self, is_last: bool) -> int | None:
+        """Call before each step of the lane's own."""
+        is_due = is_last or len(self.step_seconds) % STEPS_BETWEEN_PEAKS == 0 or self._flushes_next()
+        return self._peak_of_next_step() if is_due else None
+
+    def step_alone(self) -> Tensor:
+        """Feed the real cache the lane's last token, on the clock. Returns the next logits."""
+        assert self.cache is not None
+        engine, is_rare, cache = self.engine, self._has_rare_work_next(), self.cache.real()
         token = torch.tensor(self.transcript.token_ids[-1:], device=engine.device)
-        sampled = is_last or len(self.step_seconds) % STEPS_BETWEEN_PEAKS == 0
-        peak = self._peak_of_next_step() if sampled or self._flushes_next() else None
         with collector_paused():
             synchronize(engine.device)
             started = time.perf_counter()
             logits = engine.step(token, cache)
             synchronize(engine.device)
             seconds = time.perf_counter() - started
-        log_probs = log_probabilities(logits[0])
-        self.step_seconds.append(seconds)
+        self.timed_steps.append(len(self.step_seconds))
+        self._last_seconds, self._usual_seconds = seconds, self._usual_seconds if is_rare else seconds
+        return logits[0]
+
+    def record_step(self, peak: int | None) -> None:
+        was_timed = self.timed_steps[-1] == len(self.step_seconds)
+        self.step_seconds.append(self._last_seconds if was_timed else self._usual_seconds or 0.0)
         self._measure_cache(peak)
-        return log_probs
 
     def _flushes_next(self) -> bool:
-        return self.engine.steps_until_flush(self.cache) == 1
+        assert self.cache is not None
+        return self.cache.flushes_next() or self.engine.steps_until_flush(self.cache.as_it_lags()) == 1
+
+    def _has_rare_work_next(self) -> bool:
+        assert self.cache is not None
+        layers = our_layers(self.cache.as_it_lags())
+        return self.cache.flushes_next() or any(layer.has_rare_work_next() for layer in layers)
 
     def _peak_of_next_step(self) -> int | None:
         """On a copy, so that profiling is not timed. The first is also the lane's warm-up."""
-        engine, token = self.engine, torch.tensor(self.transcript.token_ids[-1:])
+        assert self.cache is not None
+        engine, cache, token = self.engine, self.cache.real(), torch.tensor(self.transcript.token_ids[-1:])
         if engine.measures_peak:
-            return peak_allocated(lambda: engine.step(token, engine.copy_cache(self.cache)), engine.device)
+            return peak_allocated(lambda: engine.step(token, engine.copy_cache(cache)), engine.device)
         if not self.step_seconds:
-            engine.step(token, engine.copy_cache(self.cache))
+            engine.step(token, engine.copy_cache(cache))
         return None
 
     def measure_final_peak(self) -> None:
@@ -112,17 +142,18 @@ class LiveLane:
         if self.memory[-1].peak_bytes is None and not self._flushes_next():
             self.memory[-1] = self.memory[-1].model_copy(update={"peak_bytes": self._peak_of_next_step()})
 
-    def step_twin(self, reference_token: int) -> Tensor:
-        return log_probabilities(self.engine.step(torch.tensor([reference_token]), self.twin)[0])
-
     def part_from_reference(self, index: int) -> None:
         """The cache still holds only the reference's tokens, so a copy of it is the twin."""
+        assert self.cache is not None
         self.first_divergence = index
-        self.twin = self.engine.copy_cache(self.cache)
+        self.twin = Shortcut(self.engine.copy_cache(self.cache.real()), self.engine.takes_shortcuts)
 
     def twin_holds_codes(self) -> bool:
-        return any(
-            layer.quantized_tokens for layer in our_layers(self.cache if self.twin is None else self.twin)
+        if self.twin is None:
+            return self._holds_codes
+        cache = self.twin.as_it_lags()
+        return any(layer.quantized_tokens for layer in our_layers(cache)) or bool(
+            self.engine.usage(cache).quantized_tokens
         )
 
     def record_divergence(
@@ -140,7 +171,12 @@ class LiveLane:
         )
 
     def _measure_cache(self, peak: int | None) -> None:
-        usage, geometry = self.engine.usage(self.cache), self.engine.geometry
+        assert self.cache is not None
+        lagging, geometry = self.cache.as_it_lags(), self.engine.geometry
+        usage = self.cache.with_lag(self.engine.usage(lagging))
+        self._holds_codes = usage.quantized_tokens > 0
+        if CLIPPED not in self._notes and any(layer.clipped for layer in our_layers(lagging)):
+            self._notes = [*self._notes, CLIPPED]
         # A hybrid model's recurrent state is the same beside any cache, a 16-bit one included.
         baseline = 2 * geometry.values_cached(usage.cached_tokens) + usage.state_bytes
         self.memory.append(
@@ -176,6 +212,7 @@ class LiveLane:
                 "peak_bytes": max((at.peak_bytes for at in self.memory if at.peak_bytes), default=None),
                 "memory": self.memory,
                 "step_seconds": self.step_seconds,
+                "timed_steps": self.timed_steps if len(self.timed_steps) < len(self.step_seconds) else None,
                 "decode_tokens_per_s": len(self.step_seconds) / seconds if seconds else None,
                 "divergence": self.divergence,
                 "kl_mean": kl_mean,

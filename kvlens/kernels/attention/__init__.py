@@ -32,14 +32,15 @@ def attend(query: Tensor, rows: Rows, blocks: Blocks | None, scoring: Scoring) -
 
     The output is float32, except that the GPU kernel writes it straight in the query's dtype.
     """
-    if query.shape[2] > 1:
+    needs_cpu = scoring.sink_logits is not None or any(rows.codings)
+    if query.shape[2] > 1 or (needs_cpu and gpu.serves(query.device)):
         return unfused.attend(query, rows, blocks, scoring), "torch"
     if gpu.serves(query.device):
         return gpu.attend(query, rows, blocks, scoring)
     kernel = fused_kernel(query.device)
     if kernel.module is None:
         return unfused.attend(query, rows, blocks, scoring), kernel.name
-    if not kernel.module.supports(query, rows):
+    if not kernel.module.supports(*rows.dims):
         name = f"torch (no {kernel.name} kernel for head size {query.shape[-1]})"
         return unfused.attend(query, rows, blocks, scoring), name
     return kernel.module.attend(query, rows, blocks, scoring), kernel.name

@@ -2,7 +2,7 @@
 
 The tokens of each KV head are cut into spans. A task attends over one span for all the query heads
 that share that KV head, and the partial results are then merged. Spans have a fixed length, so the
-result does not depend on the number of threads.
+result does not depend on the number of threads, or on the other jobs of a call.
 """
 
 from typing import Any
@@ -11,9 +11,14 @@ import numpy as np
 from numba import carray, prange
 from torch import Tensor
 
-from kvlens.kernels.jit import LOCK, helper, kernel, routine, worker_count
-from kvlens.kernels.layout import MASKED, Blocks, Rows, Scoring, tier_size
-from kvlens.kernels.products import FLOAT16, FLOAT32, FORMAT_OF, dot_rows, mix_rows
+from kvlens.kernels.attention.coded import append_coded, mix_coded, score_coded
+from kvlens.kernels.attention.integers import WEIGHTS_BYTES, WIDEST, mix_codes, round_weights
+from kvlens.kernels.attention.jobs import DECODED_TOKENS, JOB, SCRATCH_SPANS, Queries, describe, with_scratch
+from kvlens.kernels.jit import LOCK, helper, kernel, routine
+from kvlens.kernels.layout import MASKED, SPAN, Blocks, Rows, Scoring
+from kvlens.kernels.narrowing import store_float
+from kvlens.kernels.products import FLOAT16, FLOAT32, dot_rows, mix_rows
+from kvlens.kernels.quantize import HALF_MAX
 from kvlens.kernels.simd import (
     LANES,
     exp,
@@ -29,126 +34,95 @@ from kvlens.kernels.simd import (
     store,
     total,
 )
-from kvlens.units import ceil_div
 
-SPAN = 256  # tokens a task; also the largest group and head size
-
-# One record describes a call. Tensors are given by address.
-JOB = np.dtype(
-    [("scale", "f8"), ("softcap", "f8")]
-    + [
-        (name, "i8")
-        for name in """
-        query out scratch partials workers batch kv_heads share key_dim value_dim row_tasks block_tasks
-        first bias bias_batch_stride bias_head_stride
-        row_format row_bytes keys values row_scales row_count row_start key_capacity value_capacity
-        key_codes key_grids value_codes value_grids key_order tier spans block_count block_capacity group
-        key_bits value_bits keys_per_channel rotation sinks sink_keys sink_values sink_positions
-        """.split()  # noqa: SIM905
-    ]
-)
-_NO_BLOCKS: tuple[int, ...] = (0,) * 18
+JOB_BYTES = JOB.itemsize
 
 
-def supports(query: Tensor, rows: Rows) -> bool:
-    key_dim, value_dim = query.shape[-1], rows.values.shape[-1]
+def supports(key_dim: int, value_dim: int) -> bool:
     return key_dim % LANES == 0 and value_dim % LANES == 0 and max(key_dim, value_dim) <= SPAN
 
 
 def attend(query: Tensor, rows: Rows, blocks: Blocks | None, scoring: Scoring) -> Tensor:
     """query [batch, heads, 1, key_dim] -> [batch, heads, 1, value_dim], float32."""
     # Each tensor whose address is taken stays bound to a name until the kernel returns.
-    query = query.float().contiguous()
-    (keys, key_capacity), (values, value_capacity) = _addressable(rows.keys), _addressable(rows.values)
-    batch, heads, _, key_dim = query.shape
-    _, kv_heads, _, value_dim = values.shape
-    share, workers = heads // kv_heads, worker_count()
-
-    row_tasks, block_tasks, block_fields = ceil_div(rows.length, SPAN), 0, _NO_BLOCKS
-    if blocks is not None:
-        block_fields = _block_fields(blocks, key_dim)
-        block_tasks = ceil_div(blocks.length, SPAN // blocks.key_codes.shape[-1])
-        block_tasks += blocks.sink_positions.shape[1] > 0
-    bias_fields = (0, 0, 0)
+    query, (batch, heads) = query.float().contiguous(), query.shape[:2]
     if scoring.bias is not None:
-        bias = scoring.bias.contiguous().expand(batch, heads, 1, -1)
-        bias_fields = (bias.data_ptr(), bias.stride(0), bias.stride(1))
-
-    # Scratch comes from torch, so that the memory figures see it.
-    scratch_floats = workers * share * 2 * SPAN
-    partial_floats = batch * heads * (row_tasks + block_tasks) * (value_dim + LANES)
-    scratch = query.new_empty(scratch_floats + partial_floats)
-    out = query.new_empty(batch, heads, 1, value_dim)
-    job = (
-        scoring.scale, scoring.softcap or 0.0,
-        query.data_ptr(), out.data_ptr(), scratch.data_ptr(), scratch.data_ptr() + 4 * scratch_floats,
-        workers, batch, kv_heads, share, key_dim, value_dim, row_tasks, block_tasks,
-        scoring.first, *bias_fields,
-        FORMAT_OF[keys.dtype], keys.itemsize, keys.data_ptr(), values.data_ptr(), _address(rows.scales),
-        rows.length, rows.start, key_capacity, value_capacity,
-        *block_fields,
-    )  # fmt: skip
+        scoring = scoring._replace(bias=scoring.bias.contiguous().expand(batch, heads, 1, -1))
+    rows = rows._replace(keys=_addressable(rows.keys), values=_addressable(rows.values))
+    out = query.new_empty(batch, heads, 1, rows.dims[1])
+    asked = Queries(query.data_ptr(), query.stride(0), heads, out.data_ptr())
+    jobs, _scratch = with_scratch([[describe(asked, rows, blocks, scoring)]])
     with LOCK:
-        _attend(np.array([job], dtype=JOB))
+        attend_jobs(jobs[0])
     return out
 
 
-def _addressable(rows: Tensor) -> tuple[Tensor, int]:
-    """The rows, and how many lie between one head and the next. A window's slice is read in place."""
-    _, heads, count, dim = rows.shape
-    if rows.is_contiguous():
-        return rows, count
+def _addressable(rows: Tensor) -> Tensor:
+    """A window's slice is read in place."""
+    _, heads, _, dim = rows.shape
     batch_stride, head_stride, row_stride, channel_stride = rows.stride()
-    if (
-        (row_stride, channel_stride) == (dim, 1)
-        and head_stride % dim == 0
-        and batch_stride == heads * head_stride
-    ):
-        return rows, head_stride // dim
-    return rows.contiguous(), count
+    is_a_slice = (row_stride, channel_stride) == (dim, 1) and batch_stride == heads * head_stride
+    return rows if is_a_slice else rows.contiguous()
 
 
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+@helper
+def _queries_of(job: Any, head: int) -> int:
+    """`head` counts through the batch and the KV heads."""
+    sequence, kv_head = divmod(head, job.kv_heads)
+    return job.query + 4 * (sequence * job.query_stride + kv_head * job.share * job.key_dim)
 
 
-def _block_fields(blocks: Blocks, key_dim: int) -> tuple[int, ...]:
-    _, _, capacity, _, group = blocks.key_codes.shape
+@helper
+def _row_scale(job: Any, kind: int, head: int) -> Any:
     return (
-        blocks.key_codes.data_ptr(), blocks.key_grids.data_ptr(),
-        blocks.value_codes.data_ptr(), blocks.value_grids.data_ptr(),
-        _address(blocks.key_order), 0 if blocks.key_order is None else tier_size(key_dim),
-        blocks.spans.data_ptr(), blocks.length, capacity, group,
-        blocks.key_bits, blocks.value_bits, blocks.keys_per_channel, _address(blocks.rotation),
-        blocks.sink_positions.shape[1], blocks.sink_keys.data_ptr(), blocks.sink_values.data_ptr(),
-        blocks.sink_positions.data_ptr(),
-    )  # fmt: skip
+        floats(job.row_scales)[kind * job.kv_heads + head % job.kv_heads] if job.row_scales else np.float32(1)
+    )
+
+
+@helper
+def _append(job: Any, head: int, scratch: int) -> None:
+    sequence, kv_head = divmod(head, job.kv_heads)
+    new = job.query + 4 * (sequence * job.query_stride + job.kv_heads * job.share * job.key_dim)
+    for kind in range(2):
+        side, scale = job.values if kind else job.keys, _row_scale(job, kind, head)
+        own, token = new + 4 * kv_head * side.dim, head * side.stride // side.row_bytes + job.row_count - 1
+        if side.bits:
+            append_coded(side, own, token, scratch)
+        else:
+            for channel in range(side.dim):
+                x = floats(own)[channel] / scale
+                store_float(side.format, side.rows, token * side.dim + channel, x)
+                if side.format == FLOAT16 and abs(x) > HALF_MAX:
+                    job.clipped = 1
+        new += 4 * job.kv_heads * side.dim
 
 
 @helper
 def _attend_rows(job: Any, head: int, first_row: int, scores: int, partial: int) -> None:
-    count = min(SPAN, job.row_count - first_row)
-    query = job.query + 4 * head * job.share * job.key_dim
-    keys = job.keys + (head * job.key_capacity + first_row) * job.key_dim * job.row_bytes
-    values = job.values + (head * job.value_capacity + first_row) * job.value_dim * job.row_bytes
-    key_scale = value_scale = 1.0
-    if job.row_scales:
-        key_scale = floats(job.row_scales)[head % job.kv_heads]
-        value_scale = floats(job.row_scales)[job.kv_heads + head % job.kv_heads]
-
-    dot_rows(job.row_format, job.share, query, keys, count, job.key_dim, scores, SPAN)
-    _scale_and_cap(job, scores, count, job.scale * key_scale)
+    count, query = min(SPAN, job.row_count - first_row), _queries_of(job, head)
+    keys, values, stride = job.keys, job.values, job.value_dim + LANES
+    start = head * keys.stride + first_row * keys.row_bytes
+    if keys.bits:
+        score_coded(keys, job.share, query, start // keys.row_bytes, count, scores)
+    else:
+        dot_rows(keys.format, job.share, query, keys.rows + start, count, keys.dim, scores, SPAN)
+    _scale_and_cap(job, scores, count, job.scale * _row_scale(job, 0, head))
     _mask(job, head, scores, count, job.row_start + first_row)
     _softmax(job, scores, count, partial)
-    stride = job.value_dim + LANES
-    mix_rows(job.row_format, job.share, scores, SPAN, values, count, job.value_dim, partial, stride)
+    start = head * values.stride + first_row * values.row_bytes
+    if values.bits:
+        mix_coded(values, job.share, scores, start // values.row_bytes, count, partial, stride)
+    else:
+        mix_rows(
+            values.format, job.share, scores, SPAN, values.rows + start, count, values.dim, partial, stride
+        )
     for g in range(job.share):
-        _multiply(partial + 4 * g * stride, job.value_dim, value_scale)
+        _multiply(partial + 4 * g * stride, job.value_dim, _row_scale(job, 1, head))
 
 
 @helper
 def _attend_sinks(job: Any, head: int, scores: int, partial: int) -> None:
-    query = job.query + 4 * head * job.share * job.key_dim
+    query = _queries_of(job, head)
     keys = job.sink_keys + 2 * head * job.sinks * job.key_dim
     values = job.sink_values + 2 * head * job.sinks * job.value_dim
     dot_rows(FLOAT16, job.share, query, keys, job.sinks, job.key_dim, scores, SPAN)
@@ -165,8 +139,8 @@ def _attend_sinks(job: Any, head: int, scores: int, partial: int) -> None:
 def _attend_blocks(job: Any, head: int, first_block: int, scores: int, partial: int) -> None:
     blocks = min(SPAN // job.group, job.block_count - first_block)
     stored = head * job.block_capacity + first_block
-    query = job.query + 4 * head * job.share * job.key_dim
-    spare = scores + 4 * job.share * SPAN  # the second half of this worker's scratch
+    query = _queries_of(job, head)
+    spare = scores + 4 * job.share * SPAN
     for block in range(blocks):
         if job.keys_per_channel:
             _score_per_channel(job, query, stored + block, scores + 4 * block * job.group, spare)
@@ -191,7 +165,8 @@ def _attend_blocks(job: Any, head: int, first_block: int, scores: int, partial: 
 def _score_per_channel(job: Any, query: int, block: int, scores: int, weights: int) -> None:
     """q . (code * scale + zero) = (q * scale) . code + q . zero"""
     dim, bits = job.key_dim, job.key_bits
-    scales = job.key_grids + 4 * block * dim
+    scales, rounded = job.key_grids + 4 * block * dim, weights + 4 * job.share * SPAN
+    in_integers = bits <= WIDEST and job.tier % LANES == 0
     for g in range(job.share):
         source, target = query + 4 * g * dim, weights + 4 * g * SPAN
         offset = splat(0.0)
@@ -199,8 +174,14 @@ def _score_per_channel(job: Any, query: int, block: int, scores: int, weights: i
             q = gather(source, job.key_order + block * dim + c) if job.key_order else load(source + 4 * c)
             store(target + 4 * c, q * load_half(scales + 2 * c))
             offset = offset + q * load_half(scales + 2 * (dim + c))
-        _fill(scores + 4 * g * SPAN, job.group, total(offset))
+        if in_integers:
+            round_weights(target, dim, bits, offset, rounded + g * WEIGHTS_BYTES)
+        else:
+            _fill(scores + 4 * g * SPAN, job.group, total(offset))
     codes = job.key_codes + block * dim * bits // 8 * job.group
+    if in_integers:
+        mix_codes(bits, job.share, rounded, job.tier, codes, dim, job.group, scores, SPAN)
+        return
     for rows, width in ((job.tier, bits + 1), (dim - 2 * job.tier, bits), (job.tier, bits - 1)):
         if rows:
             mix_rows(width, job.share, weights, SPAN, codes, rows, job.group, scores, SPAN)
@@ -228,7 +209,8 @@ def _score_per_token(job: Any, query: int, block: int, scores: int) -> None:
 @helper
 def _mix_blocks(job: Any, first_block: int, blocks: int, weights: int, partial: int) -> None:
     """p . (code * scale + zero) = (p * scale) . code + p . zero"""
-    stride = job.value_dim + LANES
+    stride, bits, tokens = job.value_dim + LANES, job.value_bits, blocks * job.group
+    rounded = weights + 8 * job.share * SPAN
     for g in range(job.share):
         offset = splat(0.0)
         for block in range(blocks):
@@ -237,11 +219,15 @@ def _mix_blocks(job: Any, first_block: int, blocks: int, weights: int, partial: 
                 at = weights + 4 * (g * SPAN + block * job.group + t)
                 offset = offset + load(at) * load_half(scales + 2 * (job.group + t))
                 store(at, load(at) * load_half(scales + 2 * t))
-        _fill(partial + 4 * g * stride, job.value_dim, total(offset))
-    codes = job.value_codes + first_block * job.group * job.value_bits // 8 * job.value_dim
-    mix_rows(
-        job.value_bits, job.share, weights, SPAN, codes, blocks * job.group, job.value_dim, partial, stride
-    )
+        if bits <= WIDEST:
+            round_weights(weights + 4 * g * SPAN, tokens, bits, offset, rounded + g * WEIGHTS_BYTES)
+        else:
+            _fill(partial + 4 * g * stride, job.value_dim, total(offset))
+    codes = job.value_codes + first_block * job.group * bits // 8 * job.value_dim
+    if bits <= WIDEST:
+        mix_codes(bits, job.share, rounded, 0, codes, tokens, job.value_dim, partial, stride)
+    else:
+        mix_rows(bits, job.share, weights, SPAN, codes, tokens, job.value_dim, partial, stride)
 
 
 @helper
@@ -323,9 +309,13 @@ def _merge(job: Any, head: int) -> None:
     for g in range(job.share):
         partials = job.partials + 4 * (head * tasks * job.share + g) * stride
         summaries, step = floats(partials + 4 * job.value_dim), job.share * stride
-        top, weight = np.float32(MASKED), np.float32(1e-30)
+        sink = np.float32(MASKED)
+        if job.sink_logits:
+            sink = floats(job.sink_logits)[head % job.kv_heads * job.share + g]
+        top = sink
         for task in range(tasks):
             top = max(top, summaries[task * step])
+        weight = np.exp(sink - top) + np.float32(1e-30)
         for task in range(tasks):
             summaries[task * step] = np.exp(summaries[task * step] - top)
             weight += summaries[task * step] * summaries[task * step + 1]
@@ -344,12 +334,15 @@ def _merge(job: Any, head: int) -> None:
 def _work(job_address: int, worker: int) -> None:
     job = carray(pointer(job_address), 1, JOB)[0]
     tasks = job.row_tasks + job.block_tasks
-    scores = job.scratch + 4 * worker * job.share * 2 * SPAN  # [share, SPAN]
-    for index in range(worker, job.batch * job.kv_heads * tasks, job.workers):
-        head, task = index // tasks, index % tasks  # `head` counts through batch and KV heads
+    scores = job.scratch + 4 * worker * (job.share * SCRATCH_SPANS + DECODED_TOKENS) * SPAN  # [share, SPAN]
+    count = job.batch * job.kv_heads * tasks
+    for index in range(count * worker // job.workers, count * (worker + 1) // job.workers):
+        head, task = divmod(index, tasks)
         # partial: [share, value_dim + LANES], a weighted sum, then its top score and its total weight
         partial = job.partials + 4 * index * job.share * (job.value_dim + LANES)
         _fill(partial, job.share * (job.value_dim + LANES), 0.0)
+        if job.appends and task == job.row_tasks - 1:
+            _append(job, head, scores)
         if task < job.row_tasks:
             _attend_rows(job, head, task * SPAN, scores, partial)
         elif job.sinks and task == job.row_tasks:
@@ -359,9 +352,18 @@ def _work(job_address: int, worker: int) -> None:
             _attend_blocks(job, head, span * (SPAN // job.group), scores, partial)
 
 
+@routine("void(int64)")
+def _finish(job_address: int) -> None:
+    job = carray(pointer(job_address), 1, JOB)[0]
+    for head in range(job.batch * job.kv_heads):
+        _merge(job, head)
+
+
 @kernel(parallel=True)
-def _attend(jobs: Any) -> None:
+def attend_jobs(jobs: Any) -> None:
+    first, end = np.int64(jobs.ctypes.data), np.int64(jobs.ctypes.data) + jobs.nbytes
     for worker in prange(jobs[0].workers):
-        _work(jobs.ctypes.data, np.int64(worker))
-    for head in range(jobs[0].batch * jobs[0].kv_heads):
-        _merge(jobs[0], head)
+        for job in range(first, end, JOB_BYTES):
+            _work(job, np.int64(worker))
+    for job in range(first, end, JOB_BYTES):
+        _finish(job)

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from kvlens.kernels.bitpack import packed_rows, unpack
-from kvlens.kernels.layout import MASKED, Blocks, Rows, Scoring, key_tiers
+from kvlens.kernels.bitpack import packed_rows, unpack, unpack_channels
+from kvlens.kernels.layout import MASKED, Blocks, Coding, Rows, Scoring, key_tiers
 
 TOKENS_AT_A_TIME = 512
 
@@ -28,7 +28,10 @@ def attend(query: Tensor, rows: Rows, blocks: Blocks | None, scoring: Scoring) -
 
     top = torch.full((*stacked.shape[:3], 1), MASKED / 2, device=query.device)
     total = torch.zeros_like(top)
-    output = torch.zeros(*stacked.shape[:3], rows.values.shape[-1], device=query.device)
+    if scoring.sink_logits is not None:
+        top[:] = scoring.sink_logits.repeat_interleave(queries).view(kv_heads, -1, 1)
+        total += 1
+    output = torch.zeros(*stacked.shape[:3], rows.dims[1], device=query.device)
     for keys, values, positions in pieces(rows, blocks):
         scores = (stacked @ keys.mT).view(batch, heads, queries, -1)
         if scoring.softcap:
@@ -66,10 +69,23 @@ def pieces(rows: Rows, blocks: Blocks | None) -> Iterator[Piece]:
             yield _dequantize(blocks, slice(index, min(index + step, blocks.length)), rows.keys.shape[-1])
     for index in range(0, rows.length, TOKENS_AT_A_TIME):
         end = min(index + TOKENS_AT_A_TIME, rows.length)
-        keys, values = rows.keys[:, :, index:end].float(), rows.values[:, :, index:end].float()
+        keys, values = (
+            decode(stored, coding, slice(index, end)) if coding else stored[:, :, index:end].float()
+            for stored, coding in zip((rows.keys, rows.values), rows.codings, strict=True)
+        )
         if rows.scales is not None:
             keys, values = keys * rows.scales[0, :, None, None], values * rows.scales[1, :, None, None]
         yield keys, values, torch.arange(rows.start + index, rows.start + end, device=keys.device)[None]
+
+
+def decode(packed: Tensor, coding: Coding, tokens: slice) -> Tensor:
+    codes = unpack_channels(packed[:, :, tokens], coding.bits)
+    lowest, scales = coding.lowest_level, coding.scales[:, :, tokens, :, None].float()
+    levels = coding.levels[codes.int()] if lowest is None else codes.float().add_(lowest)
+    runs = levels.unflatten(-1, (scales.shape[3], -1)).mul_(scales)
+    if coding.zeros is not None:
+        runs += coding.zeros[:, :, tokens, :, None].float()
+    return runs.flatten(-2) if coding.rotation is None else runs.flatten(-2) @ coding.rotation.mT
 
 
 def _dequantize(blocks: Blocks, part: slice, key_dim: int) -> Piece:
@@ -103,10 +119,7 @@ def materialize(rows: Rows, blocks: Blocks | None, first: int) -> tuple[Tensor, 
     batch, kv_heads = rows.keys.shape[:2]
     count = rows.start + rows.length - first
     # One extra row takes the unused slots.
-    wholes = [
-        torch.zeros(batch, kv_heads, count + 1, stored.shape[-1], device=stored.device)
-        for stored in (rows.keys, rows.values)
-    ]
+    wholes = [torch.zeros(batch, kv_heads, count + 1, dim, device=rows.keys.device) for dim in rows.dims]
     for *parts, positions in pieces(rows, blocks):
         slots = torch.where(positions >= first, positions - first, count).long()[:, None, :, None]
         for whole, part in zip(wholes, parts, strict=True):

@@ -1,0 +1,117 @@
+"""`mix_rows` on codes of up to 5 bits, in integers: out[v, c] = sum over r of weights[v, r] * codes[r, c].
+
+Widening each code to a float costs more than reading it. Here the weights are rounded to 16 bits instead,
+and one instruction multiplies 16 codes. Weights of 8 bits would be faster, but their rounding
+would show beside that of the codes.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from kvlens.kernels.emitting import for_every_case, loop, offset
+from kvlens.kernels.jit import helper, routine
+from kvlens.kernels.layout import SPAN
+from kvlens.kernels.products import MOST_MIXED, PREFETCH_BYTES
+from kvlens.kernels.simd import (
+    I16,
+    I32,
+    I64,
+    LANES,
+    Emitter,
+    floats,
+    largest,
+    load,
+    maximum,
+    nearest,
+    splat,
+    store_pairs,
+    total,
+)
+
+WIDEST = 4  # bits; the first tier of keys has one more
+LARGEST_WEIGHT = 32767
+# One vector's rounded weights: SPAN int16, then two floats, the size of their unit and a term to add.
+WEIGHTS_BYTES, _UNIT_AT = 4 * SPAN, 2 * SPAN
+
+
+@helper
+def round_weights(weights: int, rows: int, bits: int, added: Any, out: int) -> None:
+    """The products will have the vector `added`, summed, added to them."""
+    peak = splat(1e-30)
+    for row in range(0, rows, LANES):
+        peak = maximum(maximum(load(weights + 4 * row), splat(0.0) - load(weights + 4 * row)), peak)
+    unit = largest(peak) / LARGEST_WEIGHT
+    middle = splat((1 << bits) / 2 - 0.5)  # what rounding takes from a weight is given back for this code
+    for row in range(0, rows, LANES):
+        whole = nearest(load(weights + 4 * row) * splat(1 / unit))
+        store_pairs(out + 2 * row, whole)
+        added = added + (load(weights + 4 * row) - whole * splat(unit)) * middle
+    floats(out + _UNIT_AT)[0], floats(out + _UNIT_AT)[1] = unit, total(added)
+
+
+def _code_pairs(emit: Emitter, parts: list[ir.Value], bits: int, row: int, odd: int) -> ir.Value:
+    """Rows `row` and `row + 8` side by side as int16, in the even or the odd columns."""
+    builder, (part, shift) = emit.builder, divmod(row * bits, 8)
+
+    def field(source: ir.Value, down: int, mask: int) -> ir.Value:
+        moved = (builder.lshr if down >= 0 else builder.shl)(source, emit.constant(abs(down), I16))
+        return builder.and_(moved, emit.constant(mask, I16))
+
+    here = min(bits, 8 - shift)
+    codes = field(parts[part], 8 * odd + shift, 2**here - 1)
+    if here < bits:
+        codes = builder.or_(codes, field(parts[part + 1], 8 * odd - here, 2**bits - 2**here))
+    return codes
+
+
+def _emit_mix_codes(builder: ir.IRBuilder, bits: int, count: int, *arguments: ir.Value) -> None:
+    weights, tier, matrix, rows, columns, out, out_stride = arguments
+    emit, half = Emitter(builder), Emitter(builder, LANES // 2)
+    ahead = cgutils.alloca_once_value(builder, offset(builder, matrix, (2 * PREFETCH_BYTES,)))
+    with loop(builder, I64(0), columns, LANES) as column:
+        # [vector][even or odd columns]
+        sums = [
+            [cgutils.alloca_once_value(builder, half.constant(0, I32)) for _ in "eo"] for _ in range(count)
+        ]
+        codes, first_weight = builder.add(matrix, column), weights
+        for width, height in ((bits + 1, tier), (bits, offset(builder, rows, (tier, -2))), (bits - 1, tier)):
+            with loop(builder, I64(0), height, 16) as row:
+                for line in range(0, 32 * width, 64):
+                    emit.prefetch(offset(builder, builder.load(ahead), (line,)))
+                builder.store(offset(builder, builder.load(ahead), (32 * width,)), ahead)
+                start = offset(builder, codes, (builder.lshr(row, I64(3)), width, columns))
+                loaded = [half.load(offset(builder, start, (i, columns)), I16) for i in range(2 * width)]
+                parts = [emit.interleave(loaded[i], loaded[width + i]) for i in range(width)]
+                for r in range(8):
+                    pairs = [_code_pairs(emit, parts, width, r, odd) for odd in (0, 1)]
+                    for v in range(count):
+                        at = offset(builder, first_weight, (v * WEIGHTS_BYTES + 4 * r,), (row, 2))
+                        both = half.splat(builder.load(builder.inttoptr(at, I32.as_pointer())))
+                        for accumulator, pair in zip(sums[v], pairs, strict=True):
+                            product = emit.multiply_pairs(pair, builder.bitcast(both, emit.vector(I16)))
+                            builder.store(builder.add(builder.load(accumulator), product), accumulator)
+            codes = offset(builder, codes, (builder.lshr(height, I64(3)), width, columns))
+            first_weight = offset(builder, first_weight, (height, 2))
+        for v in range(count):
+            whole = builder.sitofp(emit.interleave(*map(builder.load, sums[v])), emit.floats)
+            unit, added = (
+                emit.splat(emit.load_scalar(offset(builder, weights, (v * WEIGHTS_BYTES + _UNIT_AT + at,))))
+                for at in (0, 4)
+            )
+            target = offset(builder, out, (v, out_stride, 4), (column, 4))
+            emit.store(target, emit.multiply_add(whole, unit, added))
+
+
+_mix_codes = for_every_case(_emit_mix_codes, tuple(range(2, WIDEST + 1)), MOST_MIXED)
+
+
+@routine(f"void({'int64,' * 9})")
+def mix_codes(
+    bits: int, count: int, weights: int, tier: int, codes: int, rows: int, columns: int, out: int, stride: int
+) -> None:
+    """The first `tier` rows have a bit more, and the last a bit less. All sizes are multiples of 16."""
+    for v in range(0, count, MOST_MIXED):
+        some, target = min(MOST_MIXED, count - v), out + 4 * v * stride
+        _mix_codes(bits, some, weights + v * WEIGHTS_BYTES, tier, codes, rows, columns, target, stride)
