@@ -4,10 +4,13 @@ import ctypes
 from pathlib import Path
 from typing import Any
 
-import gguf
 import llama_cpp
 import numpy as np
 import torch
+
+from benchmarks.gguf_files import write_gguf
+
+__all__ = ["CACHE_TYPES", "Peer", "write_gguf"]
 
 CHUNK = 512
 CACHE_TYPES = {
@@ -15,39 +18,6 @@ CACHE_TYPES = {
     "q8_0": llama_cpp.GGML_TYPE_Q8_0,
     "q4_0": llama_cpp.GGML_TYPE_Q4_0,
 }
-
-
-def write_gguf(model: Any, path: Path, weight_type: str) -> None:
-    """A Llama model with 16-bit matrices and no vocabulary, since it is fed token ids."""
-    config = model.config
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_rope_dimension_count(config.head_dim)
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("no_vocab")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    kind = gguf.GGMLQuantizationType[weight_type.upper()]
-    for name, parameter in model.named_parameters():
-        weight = parameter.detach().float()
-        if "q_proj" in name or "k_proj" in name:  # llama.cpp's RoPE turns neighbouring channels
-            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        target = names.get_name(name, try_suffixes=(".weight",))
-        assert target is not None
-        if weight.ndim == 1:
-            writer.add_tensor(target, weight.numpy())
-        else:
-            writer.add_tensor(target, gguf.quantize(weight.numpy(), kind), raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
 
 
 class Peer:

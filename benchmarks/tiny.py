@@ -17,7 +17,9 @@ _SIZES = {
     "max_position_embeddings": 1024,
 }
 _GROUPED = {**_SIZES, "intermediate_size": 96, "num_key_value_heads": 2}
-_MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+_MIXED_LAYERS = ["sliding_attention", "full_attention"]
+_MIXED = {"sliding_window": WINDOW, "layer_types": _MIXED_LAYERS}
+_PLAIN_ROPE = {"rope_type": "default", "rope_theta": 10_000.0}
 
 # name -> (model_type, config)
 FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
@@ -36,6 +38,43 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "opt": ("opt", {**_SIZES, "ffn_dim": 96, "word_embed_proj_dim": 128}),
     "falcon": ("falcon", {**_SIZES, "num_attention_heads": 2, "multi_query": True}),
     "hybrid": ("lfm2", {**_GROUPED, "layer_types": ["conv", "full_attention"]}),
+    "gpt_oss": (  # with attention sinks
+        "gpt_oss",
+        {
+            **_GROUPED,
+            **_MIXED,
+            "head_dim": 64,
+            "num_local_experts": 2,
+            "num_experts_per_tok": 2,
+            "rope_parameters": _PLAIN_ROPE,
+        },
+    ),
+    "gemma4": (  # its last two layers read the caches of the first two
+        "gemma4_text",
+        {
+            **_GROUPED,
+            **_MIXED,
+            "num_hidden_layers": 4,
+            "layer_types": 2 * _MIXED_LAYERS,
+            "num_kv_shared_layers": 2,
+            "head_dim": 32,
+            "global_head_dim": 64,
+            "hidden_size_per_layer_input": 16,
+            "vocab_size_per_layer_input": 272,
+        },
+    ),
+    "qwen3_5": (
+        "qwen3_5_text",
+        {
+            **_GROUPED,
+            "head_dim": 64,
+            "layer_types": ["linear_attention", "full_attention"],
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 2,
+            "linear_key_head_dim": 32,
+            "linear_value_head_dim": 32,
+        },
+    ),
 }
 MAMBA_BESIDE_ATTENTION = (
     "falcon_h1",
@@ -61,7 +100,7 @@ def tiny_model(family: str = "llama", seed: int = 0, **overrides: Any) -> Any:
     tokens = {"vocab_size": 272, "bos_token_id": EOS, "eos_token_id": EOS, "pad_token_id": EOS}
     config = AutoConfig.for_model(model_type, **{**settings, **tokens, **overrides})
     torch.manual_seed(seed)
-    attention = "eager" if family == "gemma2" else "sdpa"  # SDPA has no soft-capping
+    attention = "eager" if family == "gemma2" else None  # SDPA has no soft-capping
     model = (
         AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval().requires_grad_(False)
     )
@@ -71,6 +110,8 @@ def tiny_model(family: str = "llama", seed: int = 0, **overrides: Any) -> Any:
             parameter.normal_(std=parameter.shape[-1] ** -0.5)
         elif "bias" in name or "norm" in name:
             parameter.add_(0.1 * torch.randn_like(parameter))
+        if family == "gemma4" and "q_norm" in name:  # it leaves scaling the scores to these weights
+            parameter.mul_(len(parameter) ** -0.5)
     return model
 
 

@@ -1,5 +1,6 @@
 """A model's cache shape, derived from its config."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,13 @@ _FULL = ("full_attention", "attention", "hybrid")
 _SLIDING = ("sliding_attention", "hybrid_sliding")
 _STATEFUL = ("linear_attention", "conv", "mamba", "hybrid", "hybrid_sliding")
 _KNOWN = {*_FULL, *_SLIDING, *_STATEFUL, "chunked_attention"}
+MAX_LAYERS = 256
+_MAX_SIZE = 2**40
+_MAX_WINDOWS = 8  # each adds to the search for the longest context; real models have one or two
+
+
+class UnknownCache(InputError):
+    """The model has a cache, but of a kind that KV Lens does not know."""
 
 
 @dataclass(frozen=True)
@@ -38,8 +46,11 @@ class Geometry:
     latent: bool  # caches a compressed latent in place of keys and values
 
     @classmethod
-    def from_config(cls, config: Any) -> "Geometry":
-        """`config` is a transformers config; its attribute map already unifies names like `n_head`."""
+    def from_config(cls, config: Any, read_as: Mapping[str, str] | None = None) -> "Geometry":
+        """`config` is a transformers config; its attribute map already unifies names like `n_head`.
+
+        `read_as` names a kind of layer that is known for each that is not.
+        """
         config = config.get_text_config(decoder=True)
         if getattr(config, "is_encoder_decoder", False) or not hasattr(config, "num_hidden_layers"):
             raise InputError("This is not a decoder-only language model, the only kind that KV Lens runs.")
@@ -47,12 +58,18 @@ class Geometry:
         own_caches = count - (getattr(config, "num_kv_shared_layers", 0) or 0)
         layer_configs = list(getattr(config, "per_layer_config", None) or [config] * count)[:own_caches]
         kinds = getattr(config, "layer_types", None) or [_implied_kind(layer) for layer in layer_configs]
+        kinds = [(read_as or {}).get(kind, kind) for kind in kinds]
+        borrows = [
+            mode == "reuse" for mode in getattr(config, "kv_sharing_modes", None) or [None] * len(kinds)
+        ]
         if unknown := sorted(kind for kind in set(kinds) - _KNOWN if "attention" in kind):
-            raise InputError(f"This model has {unknown[0]} layers, whose cache KV Lens cannot stand in for.")
+            raise UnknownCache(
+                f"This model has {unknown[0]} layers, whose cache KV Lens cannot stand in for."
+            )
         shapes = tuple(
             _layer_shape(index, kind, layer)
             for index, (kind, layer) in enumerate(zip(kinds, layer_configs, strict=False))
-            if kind in (*_FULL, *_SLIDING, "chunked_attention")
+            if kind in (*_FULL, *_SLIDING, "chunked_attention") and not borrows[index]
         )
         if not shapes:
             raise InputError("This model has no ordinary attention layers, so no KV cache to quantize.")
@@ -63,6 +80,18 @@ class Geometry:
             max_positions=getattr(config, "max_position_embeddings", None),
             latent=bool(getattr(config, "kv_lora_rank", None)),
         )
+
+    def check_sizes(self) -> None:
+        """Raise ValueError for what no real model has, and a damaged file may."""
+        sizes = [self.max_positions]
+        for shape in self.attention_layers:
+            sizes += [shape.kv_heads, shape.key_dim, shape.value_dim, shape.window]
+        if not all(size is None or (type(size) is int and 0 < size < _MAX_SIZE) for size in sizes):
+            raise ValueError("heads, head sizes, windows and positions must be positive whole numbers")
+        if self.layer_count > MAX_LAYERS:
+            raise ValueError(f"it has over {MAX_LAYERS} layers")
+        if len({shape.window for shape in self.attention_layers}) > _MAX_WINDOWS:
+            raise ValueError(f"its layers have more than {_MAX_WINDOWS} different windows")
 
     def values_cached(self, tokens: int, batch: int = 1) -> int:
         """Elements of keys and values that attention needs after `tokens` tokens."""

@@ -2,13 +2,13 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from kvlens.caches import CacheSpec, predict_bytes
 from kvlens.caches.backend import Backend
 from kvlens.geometry import Geometry, LayerShape
-from kvlens.runs.plan import MAX_COUNT, Term
+from kvlens.runs.plan import MAX_COUNT, Stream, Term
 
 # `packed` shrinks each time that it quantizes a group of exact tokens, at least once in so many.
 SAWTOOTH_TOKENS = 256
@@ -16,8 +16,16 @@ LONG_TEXT_TOKENS = 4096
 
 
 class Sizer:
-    def __init__(self, spec: CacheSpec, geometry: Geometry, itemsize: int, state_bytes: int) -> None:
+    def __init__(
+        self,
+        spec: CacheSpec,
+        geometry: Geometry,
+        itemsize: int,
+        state_bytes: int,
+        streams: Sequence[Stream] = (),
+    ) -> None:
         self.spec, self.itemsize, self.state_bytes = spec, itemsize, state_bytes
+        self._streams = streams
         alike: dict[tuple[Backend, LayerShape], list[LayerShape]] = defaultdict(list)
         for shape in geometry.attention_layers:
             alike[spec.for_layer(shape.index), replace(shape, index=0)].append(shape)
@@ -28,9 +36,14 @@ class Sizer:
         self._windows = {shape.window for shape in geometry.attention_layers if shape.window}
 
     def cache_bytes(self, tokens: int, batch: int) -> int:
-        return batch * self.state_bytes + sum(
+        return batch * (self.state_bytes + self.stream_bytes(tokens)) + sum(
             count * predict_bytes(self.spec, one, tokens, batch, self.itemsize) for count, one in self._kinds
         )
+
+    def stream_bytes(self, tokens: int) -> int:
+        """Of one sequence."""
+        itemsize = self.itemsize if self.spec.backend.follows_dtype else 2
+        return itemsize * sum(stream.values(tokens) for stream in self._streams)
 
     def terms(self, tokens: int, batch: int) -> Iterator[Term]:
         for count, one in self._kinds:

@@ -6,7 +6,7 @@ from kvlens.caches import CacheSpec, check_cache, parse_spec, unavailable_reason
 from kvlens.caches.backend import Workload
 from kvlens.errors import InputError
 from kvlens.measure.sizes import Sizer
-from kvlens.plan.model import ModelFacts
+from kvlens.plan.facts import ModelFacts
 from kvlens.runs.plan import MAX_COUNT, WEIGHT_BITS, Plan, PlanResult, PlanSettings, Point
 from kvlens.units import ceil_div
 
@@ -16,43 +16,54 @@ USUAL_POSITIONS = 2**17  # where the charts end for a model that states no limit
 
 def plan(model: ModelFacts, settings: PlanSettings, leave_out_refused: bool = False) -> Plan:
     """A spec that the model can never use is an InputError, or with `leave_out_refused` a note."""
-    specs, notes = [], list(model.notes)
-    for spec in map(parse_spec, settings.caches):
+    geometry, specs, notes = model.geometry, [], list(model.notes)
+    asked, cache_is_known = list(map(parse_spec, settings.caches)), bool(geometry.attention_layers)
+    for spec in asked if cache_is_known else []:
         if (reason := _refusal(spec, model)) is None:
             specs.append(spec)
         elif leave_out_refused:
             notes.append(f"{spec} is left out. {reason}")
         else:
             raise InputError(reason)
-    geometry = model.geometry
+    if cache_is_known and not specs:
+        specs = [parse_spec("full")]
     if geometry.max_positions and settings.tokens > geometry.max_positions:
         notes.append(
             f"{settings.tokens:,} tokens are more than the model's limit of {geometry.max_positions:,} "
             "positions. The bytes are right, but the model cannot be used at that length as it is."
         )
     weights = {bits: ceil_div(model.parameters * bits, 8) for bits in WEIGHT_BITS}
-    weight_bytes = weights[settings.weight_bits]
+    stored = model.stored_weights if settings.weights_as_stored else None
+    weight_bytes = stored.bytes if stored else weights[settings.weight_bits]
+    in_streams = sum(stream.values(settings.tokens) for stream in model.streams)
+    a_token = geometry.values_cached(1) + sum(each.values(1) // each.every for each in model.streams)
+    baseline = 2 * (geometry.values_cached(settings.tokens) + in_streams) + model.state_bytes.get(2, 0)
     return Plan(
         model=model.name,
         settings=settings,
         parameters=model.parameters,
         max_positions=geometry.max_positions,
         weight_bytes=weight_bytes,
+        weight_format=stored.format if stored else "",
         weight_bytes_by_bits=weights,
         usable_bytes=settings.usable_bytes,
-        bytes_per_token_16_bit=2 * geometry.values_cached(1),
-        bytes_16_bit=2 * geometry.values_cached(settings.tokens, settings.batch)
-        + settings.batch * model.state_bytes.get(2, 0),
-        results=[_result(spec, model, settings, weight_bytes) for spec in specs or [parse_spec("full")]],
+        bytes_per_token_16_bit=2 * a_token or None,
+        bytes_16_bit=settings.batch * baseline or None,
+        latent=geometry.latent,
+        streams=list(model.streams),
+        results=[_result(spec, model, settings, weight_bytes) for spec in specs],
         notes=notes,
     )
 
 
 def _result(spec: CacheSpec, model: ModelFacts, settings: PlanSettings, weight_bytes: int) -> PlanResult:
     geometry, tokens, batch = model.geometry, settings.tokens, settings.batch
-    sizer = Sizer(spec, geometry, settings.itemsize, model.state_bytes.get(settings.itemsize, 0))
+    sizer = Sizer(
+        spec, geometry, settings.itemsize, model.state_bytes.get(settings.itemsize, 0), model.streams
+    )
     room = settings.usable_bytes - weight_bytes
     size, state = sizer.cache_bytes(tokens, batch), batch * sizer.state_bytes
+    streams = batch * sizer.stream_bytes(tokens)
     limit = min(geometry.max_positions or MAX_COUNT, MAX_COUNT)
     longest = sizer.longest_context(batch, room, limit)
     limited_by: Literal["memory", "positions", "nothing"] = (
@@ -63,8 +74,9 @@ def _result(spec: CacheSpec, model: ModelFacts, settings: PlanSettings, weight_b
         cache=str(spec),
         cache_bytes=size,
         state_bytes=state,
+        stream_bytes=streams,
         bytes_per_token=size / (tokens * batch),
-        bits_per_value=8 * (size - state) / geometry.values_cached(tokens, batch),
+        bits_per_value=8 * (size - state - streams) / geometry.values_cached(tokens, batch),
         total_bytes=weight_bytes + size,
         fits=size <= room,
         longest_context=None if limited_by == "nothing" else longest,
@@ -99,6 +111,8 @@ def _missing_library(spec: CacheSpec) -> str | None:
 
 def _refusal(spec: CacheSpec, model: ModelFacts) -> str | None:
     """Why the model cannot use this spec at any length. What is installed here has no part in that."""
+    if min(spec.backend.bits) < 16 and any(stream.every > 1 for stream in model.streams):
+        return "Most of this model's cache is compressed entries, which KV Lens plans only unquantized."
     try:
         check_cache(spec, model.geometry)
     except InputError as error:

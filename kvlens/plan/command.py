@@ -2,19 +2,21 @@
 
 import sys
 from contextlib import redirect_stdout
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from kvlens import terminal
 from kvlens.plan import report
-from kvlens.runs.plan import DEFAULT_CACHES, DEFAULT_MODEL, Plan, PlanSettings
+from kvlens.runs.plan import DEFAULT_CACHES, DEFAULT_MODEL, GGUF_CACHES, Plan, PlanSettings
 
 
 def plan(
     model: Annotated[
         str,
-        typer.Option(help="A Hub id, a folder, a config.json file, or a shipped geometry such as Llama-70B."),
+        typer.Option(
+            help="A Hub id, a folder, a config.json, a GGUF, an Ollama model, or a name like Llama-70B."
+        ),
     ] = DEFAULT_MODEL,
     cache: terminal.Caches = None,
     tokens: Annotated[int, typer.Option(help="The context length.")] = 4096,
@@ -24,11 +26,11 @@ def plan(
     devices: Annotated[int, typer.Option(help="How many such devices.")] = 1,
     reserve: Annotated[str, typer.Option(help="Kept free on each device: a size or a percentage.")] = "10%",
     weight_bits: Annotated[
-        int | None, typer.Option(help="32, 16, 8 or 4.", show_default="the dtype's width")
+        int | None, typer.Option(help="32, 16, 8 or 4.", show_default="as stored, or the dtype's width")
     ] = None,
     as_json: terminal.AsJson = False,
 ) -> None:
-    """Will it fit? Weights and cache against a device's memory, from the model's config.json alone."""
+    """Will it fit? Weights and cache against a device's memory, from the model's config or header alone."""
     settings = PlanSettings.typed(
         memory,
         reserve,
@@ -46,15 +48,12 @@ def plan(
         from kvlens.plan.arithmetic import plan as make_plan
         from kvlens.plan.model import find_model
 
-        made = make_plan(find_model(model), settings, leave_out_refused=not cache)
+        facts = find_model(model)
+        if facts.runtime and not cache:
+            settings = settings.model_copy(update={"caches": list(GGUF_CACHES)})
+        made = make_plan(facts, settings, leave_out_refused=not cache)
     if as_json:
-        document: dict[str, Any] = made.model_dump(mode="json") | {
-            "formula": report.room_formula(made),
-            "notes": report.notes(made),
-        }
-        for entry, result in zip(document["results"], made.results, strict=True):
-            entry["formula"] = report.cache_formula(made, result)
-        terminal.print_json(document)
+        terminal.print_json(report.document(made))
     else:
         _print(made)
     for problem in report.problems(made):
@@ -67,7 +66,8 @@ def _print(made: Plan) -> None:
     headers, rows = report.table(made)
     if len(rows) < len(headers) - 2:  # eight columns do not fit in a narrow terminal
         headers, *rows = map(list, zip(headers, *rows, strict=True))
-    terminal.print_table(headers, rows)
+    if made.results:
+        terminal.print_table(headers, rows)
     lines = report.room_formula(made)
     for result in made.results:
         lines += [f"{result.cache}:", *(f"  {line}" for line in report.cache_formula(made, result))]

@@ -12,12 +12,12 @@ from pydantic import BaseModel, ValidationError
 from kvlens import presets
 from kvlens.engines import hub
 from kvlens.errors import InputError, describe_invalid
+from kvlens.geometry import MAX_LAYERS
 from kvlens.inputs.textfiles import read_json_object
 
-# transformers builds an object for each of these, so a wild count would take all the memory there is.
+# transformers builds an object for each of these, so a wild count is refused at once, and by name.
 _COUNT = re.compile(r"(^|_)(layers?|blocks|experts|depth|labels)$")
 MAX_COUNT = 2048
-MAX_LAYERS = 256  # each is built and tried, on the thread that everyone's runs wait for
 
 
 class ShippedGeometry(BaseModel):

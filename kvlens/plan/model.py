@@ -1,39 +1,53 @@
 """What a plan needs to know of a model, found by building it on the meta device, which has no memory."""
 
 import copy
-from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers.cache_utils import (
-    DynamicCache,
-)
+from transformers.cache_utils import DynamicCache
 
 from kvlens.caches.build import make_exact_cache
 from kvlens.caches.feeding import call_model
 from kvlens.engines import hub
+from kvlens.engines.llamacpp.files import GgufModel, find_gguf
+from kvlens.engines.llamacpp.header import is_gguf
 from kvlens.errors import InputError, first_line
-from kvlens.geometry import Geometry
-from kvlens.plan.configs import build_config, find_document
+from kvlens.geometry import Geometry, UnknownCache
+from kvlens.inputs.textfiles import read_json_object
+from kvlens.plan.configs import build_config, find_document, shipped_geometries
+from kvlens.plan.facts import ModelFacts, StoredWeights, layer_notes, unknown_cache
+from kvlens.plan.gguf import describe_gguf
+from kvlens.plan.quantized import quantization_of, stored_weights
+from kvlens.plan.sandbox import contained
+from kvlens.plan.sparse import is_sparse, sparse_geometry
+from kvlens.runs.plan import Stream
+
+__all__ = ["ModelFacts", "describe_model", "describe_upload", "find_model"]
 
 _SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads")
-_MAX_SIZE = 2**40
-_MAX_WINDOWS = 8  # each adds to the search for the longest context; real models have one or two
-
-
-@dataclass(frozen=True)
-class ModelFacts:
-    name: str
-    geometry: Geometry
-    parameters: int
-    state_bytes: dict[int, int]  # recurrent and convolution state of one sequence, by the dtype's item size
-    notes: tuple[str, ...]
 
 
 def find_model(model: str) -> ModelFacts:
-    """`model` is a config.json file, a folder, a shipped geometry or a Hub id."""
-    return describe_model(*find_document(model))
+    """`model` is a config.json file, a folder, a shipped geometry, a Hub id or a GGUF model."""
+    if gguf := find_gguf(model):
+        return describe_gguf(gguf)
+    name, document = find_document(model)
+    if any(document == shipped.config for shipped in shipped_geometries()):
+        return describe_model(name, document)
+    return contained(name, describe_model, name, document)
+
+
+def describe_upload(path: Path) -> ModelFacts:
+    """A visitor's config.json or GGUF file. It changes nothing in this process, so any thread may ask."""
+    return contained(path.name, _describe_file, path)
+
+
+def _describe_file(path: Path) -> ModelFacts:
+    if is_gguf(path):
+        return describe_gguf(GgufModel(path.name, str(path)))
+    return describe_model(path.name, read_json_object(path))
 
 
 def describe_model(name: str, document: dict[str, Any]) -> ModelFacts:
@@ -42,28 +56,34 @@ def describe_model(name: str, document: dict[str, Any]) -> ModelFacts:
     # Left to choose, some models fetch an attention kernel.
     config._attn_implementation = "eager"
     try:
-        geometry = Geometry.from_config(config)
-        _check_sizes(geometry)
-        parameters = hub.parameter_count(config)
-        make_exact_cache(config)  # refuses the kinds of cache layer that we cannot stand in for
+        geometry, streams, state, notes = _describe_cache(config)
+        # A server loads the parts for images and sound too.
+        whole = transformers.AutoModelForMultimodalLM if hub.is_multimodal(config) else None
+        model = hub.empty_model(config, whole)
     except InputError:
         raise
     except Exception as error:  # each architecture has its own ways to object
         reason = ("unknown value " if isinstance(error, KeyError) else "") + first_line(error)
         raise InputError(f"No model can be built from {name} ({reason}). Check the config.") from error
+    stored = stored_weights(model, document) if quantization_of(document) else None
+    notes = [*_config_notes(config, document, stored), *notes]
+    return ModelFacts(name, geometry, model.num_parameters(), state, tuple(notes), stored, tuple(streams))
+
+
+def _describe_cache(config: Any) -> tuple[Geometry, list[Stream], dict[int, int], list[str]]:
+    try:
+        geometry, streams = (
+            sparse_geometry(config) if is_sparse(config) else (Geometry.from_config(config), [])
+        )
+        geometry.check_sizes()
+        if not streams:
+            make_exact_cache(config)  # refuses the kinds of cache layer that we do not know
+    except UnknownCache as reason:
+        limit = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None)
+        geometry, notes = unknown_cache(reason, limit)
+        return geometry, [], {}, notes
     state = _state_bytes(config) if geometry.stateful_layers else {}
-    notes = [*_config_notes(config, document), *_layer_notes(geometry, bool(state))]
-    return ModelFacts(name, geometry, parameters, state, tuple(notes))
-
-
-def _check_sizes(geometry: Geometry) -> None:
-    sizes = [geometry.max_positions]
-    for shape in geometry.attention_layers:
-        sizes += [shape.kv_heads, shape.key_dim, shape.value_dim, shape.window]
-    if not all(size is None or (type(size) is int and 0 < size < _MAX_SIZE) for size in sizes):
-        raise ValueError("heads, head sizes, windows and positions must be positive whole numbers")
-    if len({shape.window for shape in geometry.attention_layers}) > _MAX_WINDOWS:
-        raise ValueError(f"its layers have more than {_MAX_WINDOWS} different windows")
+    return geometry, streams, state, layer_notes(geometry, streams, bool(state))
 
 
 def _state_bytes(config: Any) -> dict[int, int]:
@@ -85,9 +105,7 @@ def _state_bytes(config: Any) -> dict[int, int]:
 def _state_after_a_pass(config: Any, dtype: torch.dtype) -> int:
     config = copy.deepcopy(config)
     config._experts_implementation = "batched_mm"  # the others look at values, or refuse float32
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
-    cache = DynamicCache(config=config)
+    model, cache = hub.empty_model(config, dtype=dtype), DynamicCache(config=config)
     call_model(model.eval(), torch.zeros(1, 2, dtype=torch.long, device="meta"), cache)
     return sum(
         _nbytes(getattr(layer, name, None))
@@ -102,7 +120,7 @@ def _nbytes(holder: Any) -> int:
     return holder.nbytes if isinstance(holder, torch.Tensor) else 0
 
 
-def _config_notes(config: Any, document: dict[str, Any]) -> list[str]:
+def _config_notes(config: Any, document: dict[str, Any], stored: StoredWeights | None) -> list[str]:
     notes = []
     if config.get_text_config(decoder=True) is config:
         absent = [name for name in _SIZES if not {name, config.attribute_map.get(name)} & set(document)]
@@ -111,25 +129,12 @@ def _config_notes(config: Any, document: dict[str, Any]) -> list[str]:
             notes.append(
                 f"The config leaves sizes out, so transformers' defaults stand in: {', '.join(assumed)}."
             )
-    if document.get("quantization_config"):
-        notes.append("This checkpoint is quantized. Set the weights' bits to match it.")
-    return notes
-
-
-def _layer_notes(geometry: Geometry, state_is_counted: bool) -> list[str]:
-    notes, of_all = [], f"of the {geometry.layer_count} layers"
-    if windows := [shape.window for shape in geometry.attention_layers if shape.window]:
+    elif hub.is_multimodal(config):
+        notes.append("The weights include its parts for images or sound, whose tokens count in the context.")
+    if stored:
+        notes.append(f"The checkpoint is stored as {stored.format}. Its size is estimated from its config.")
+    elif quantization_of(document):
         notes.append(
-            f"In {len(windows)} {of_all}, the cache stops growing at a window of {max(windows):,} tokens."
-        )
-    if geometry.stateful_layers:
-        notes.append(
-            f"In {geometry.stateful_layers} {of_all} there is a recurrent or convolution state, which "
-            "does not grow with the context and is never quantized. "
-            + (
-                "It is counted."
-                if state_is_counted
-                else "It is NOT counted: this config does not reveal its size."
-            )
+            "This checkpoint is quantized in a way that is not known. Set the weights' bits to match it."
         )
     return notes

@@ -4,7 +4,7 @@ from typing import Any
 
 from kvlens.report.document import Figure
 from kvlens.report.labels import BASELINE_COLOUR, lane_colour, plot_text, short_spec, times
-from kvlens.runs.plan import Plan, PlanResult, Term
+from kvlens.runs.plan import Plan, PlanResult, Stream, Term
 from kvlens.units import GIB, format_bytes
 
 UNCOUNTED = (
@@ -14,30 +14,45 @@ UNCOUNTED = (
 )
 
 
+def document(plan: Plan) -> dict[str, Any]:
+    """The plan with its formulas and all its notes, as JSON holds it."""
+    found: dict[str, Any] = plan.model_dump(mode="json") | {
+        "formula": room_formula(plan),
+        "notes": notes(plan),
+    }
+    for entry, result in zip(found["results"], plan.results, strict=True):
+        entry["formula"] = cache_formula(plan, result)
+    return found
+
+
 def model_line(plan: Plan) -> str:
     limit = f"at most {plan.max_positions:,} positions" if plan.max_positions else "no stated position limit"
-    return (
-        f"{_parameters(plan.parameters)} parameters, {limit}, "
-        f"{format_bytes(plan.bytes_per_token_16_bit)} of cache a token at 16 bits."
-    )
+    each = plan.bytes_per_token_16_bit
+    cache = f"{format_bytes(each)} of cache a token at 16 bits" if each else "a cache of unknown size"
+    return f"{_parameters(plan.parameters)} parameters, {limit}, {cache}."
 
 
 def weights_line(plan: Plan) -> str:
     sizes = plan.weight_bytes_by_bits.items()
     shown = [(bits, size) for bits, size in sizes if bits <= max(16, plan.settings.weight_bits)]
-    return f"Weights: {', '.join(f'{format_bytes(size)} at {bits} bits' for bits, size in shown)}."
+    stored = f"{format_bytes(plan.weight_bytes)} as stored ({plan.weight_format}); " * bool(
+        plan.weight_format
+    )
+    return f"Weights: {stored}{', '.join(f'{format_bytes(size)} at {bits} bits' for bits, size in shown)}."
 
 
 def room_line(plan: Plan) -> str:
     settings, room = plan.settings, plan.usable_bytes - plan.weight_bytes
     weights, usable = format_bytes(plan.weight_bytes), format_bytes(plan.usable_bytes)
+    kind = plan.weight_format or f"{settings.weight_bits}-bit"
+    width = f"as {plan.weight_format}" if plan.weight_format else f"at {settings.weight_bits} bits"
     if room > 0:
         return (
             f"{format_bytes(room)} is left for the cache, "
-            f"once {settings.weight_bits}-bit weights take {weights} of the usable {usable}."
+            f"once {kind} weights take {weights} of the usable {usable}."
         )
     return (
-        f"The weights alone do not fit: they take {weights} at {settings.weight_bits} bits, "
+        f"The weights alone do not fit: they take {weights} {width}, "
         f"and {usable} is usable. Use fewer bits or more devices."
     )
 
@@ -64,7 +79,7 @@ def table(plan: Plan) -> tuple[list[str], list[list[str]]]:
             f"{result.largest_batch:,}",
             format_bytes(result.total_bytes),
             f"{result.bits_per_value:.2f}",
-            _against_16_bit(plan.bytes_16_bit / result.cache_bytes),
+            _against_16_bit((plan.bytes_16_bit or 0) / result.cache_bytes),
         ]
         for result in plan.results
     ]
@@ -73,18 +88,23 @@ def table(plan: Plan) -> tuple[list[str], list[list[str]]]:
 
 def room_formula(plan: Plan) -> list[str]:
     settings = plan.settings
+    bits = (
+        f"{8 * plan.weight_bytes / (plan.parameters or 1):.3g}"
+        if plan.weight_format
+        else settings.weight_bits
+    )
     return [
         f"usable = {_count(settings.devices, 'device')} × ({format_bytes(settings.device_bytes)} − "
         f"{format_bytes(settings.reserve_bytes)} reserve) = {format_bytes(plan.usable_bytes)}",
-        f"weights = {plan.parameters:,} parameters × {settings.weight_bits} bits / 8 = "
-        f"{format_bytes(plan.weight_bytes)}",
+        f"weights = {plan.parameters:,} parameters × {bits} bits / 8 = {format_bytes(plan.weight_bytes)}",
     ]
 
 
 def cache_formula(plan: Plan, result: PlanResult) -> list[str]:
     """A line for each kind of layer, and their sum if there are several."""
     batch = plan.settings.batch
-    lines = [_term(term, batch) for term in result.terms]
+    lines = [_term(term, batch, plan.latent) for term in result.terms]
+    lines += [_stream(stream, plan, result) for stream in plan.streams]
     if result.state_bytes:
         state = f"{format_bytes(result.state_bytes / batch)} of recurrent or convolution state"
         lines.append(f"{state} × {_count(batch, 'sequence')} = {format_bytes(result.state_bytes)}")
@@ -102,7 +122,7 @@ def notes(plan: Plan) -> list[str]:
         found.append(
             "Overhead is scales, zero points, tokens kept exact and spare capacity, in bits a value."
         )
-    if plan.settings.weight_bits < 16:
+    if plan.settings.weight_bits < 16 and not plan.weight_format:
         found.append(
             "Real quantized weights take a little more: they add scales, and often keep 16-bit embeddings."
         )
@@ -118,7 +138,7 @@ def memory_figure(plan: Plan) -> Figure:
         for place, result in enumerate(plan.results)
     ]
     weights, usable = plan.weight_bytes / GIB, plan.usable_bytes / GIB
-    highest = max(max(trace["y"]) for trace in traces)
+    highest = max((max(trace["y"]) for trace in traces), default=max(weights, usable))
     # The lines get the height: neither a huge device nor a huge cache may flatten them.
     top = 1.08 * max(min(highest, 1.5 * max(usable, weights)), usable if usable < 3 * highest else 0)
     across = {"xref": "paper", "x0": 0, "x1": 1}
@@ -148,7 +168,7 @@ def memory_figure(plan: Plan) -> Figure:
 
 def batch_figure(plan: Plan) -> Figure:
     """The largest batch against context length. Very short contexts would only stretch the axes."""
-    shortest = min(plan.settings.tokens, plan.results[0].curve[-1].tokens // 64)
+    shortest = min([plan.settings.tokens, *(result.curve[-1].tokens // 64 for result in plan.results)])
     traces = [
         _line(
             plan,
@@ -166,7 +186,8 @@ def batch_figure(plan: Plan) -> Figure:
     if not any(trace["x"] for trace in traces):
         middle = {"xref": "paper", "yref": "paper", "x": 0.5, "y": 0.5, "showarrow": False}
         hidden = {"visible": False}
-        layout = _layout(hidden, hidden) | {"annotations": [middle | {"text": "Not even one sequence fits"}]}
+        text = "Not even one sequence fits" if plan.results else "The cache's size is not known"
+        layout = _layout(hidden, hidden) | {"annotations": [middle | {"text": text}]}
     return {"data": traces, "layout": layout}
 
 
@@ -197,15 +218,30 @@ def _layout(xaxis: dict[str, Any], yaxis: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _term(term: Term, batch: int) -> str:
+def _term(term: Term, batch: int, latent: bool) -> str:
     bits = f"{_nominal_bits(term):g}"
     if overhead := _overhead(term, batch):
         bits = f"({bits} + {overhead:g} overhead)"
+    channels = (
+        f"({term.key_dim} latent + {term.value_dim} position channels)"
+        if latent
+        else f"{_count(term.kv_heads, 'KV head')} × ({term.key_dim} key + {term.value_dim} value channels)"
+    )
     return (
-        f"{_count(term.layers, 'layer')} × {_count(term.kv_heads, 'KV head')} × "
-        f"({term.key_dim} key + {term.value_dim} value channels) × {_count(term.tokens, 'token')}"
+        f"{_count(term.layers, 'layer')} × {channels} × {_count(term.tokens, 'token')}"
         f"{' (the window)' * (term.tokens == term.window)} × {_count(batch, 'sequence')} × "
         f"{bits} bits / 8 = {format_bytes(term.cache_bytes)}"
+    )
+
+
+def _stream(stream: Stream, plan: Plan, result: PlanResult) -> str:
+    tokens, batch = plan.settings.tokens, plan.settings.batch
+    itemsize = result.stream_bytes // (batch * sum(each.values(tokens) for each in plan.streams))
+    entries = _count(tokens, "token") + f" / {stream.every}" * (stream.every > 1)
+    return (
+        f"{stream.what}: {_count(stream.layers, 'layer')} × {stream.channels} channels × "
+        f"{entries} × {_count(batch, 'sequence')} × "
+        f"{8 * itemsize} bits / 8 = {format_bytes(stream.values(tokens) * batch * itemsize)}"
     )
 
 

@@ -7,12 +7,13 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 
 from kvlens.errors import InputError, describe_invalid
 from kvlens.runs.base import SCHEMA, Record
-from kvlens.units import GIB, MIB
+from kvlens.units import GIB, MIB, ceil_div
 
 ITEMSIZES = {"bfloat16": 2, "float16": 2, "float32": 4}
 WEIGHT_BITS = (32, 16, 8, 4)
 DEFAULT_MODEL = "Mistral-7B-Instruct-v0.2"
 DEFAULT_CACHES = ("half", "fp8", "quanto:4", "packed:4", "packed:2")
+GGUF_CACHES = ("half", "llamacpp:8", "llamacpp:4")  # the default for a GGUF model
 MAX_COUNT = 10**9  # of tokens, and of sequences
 _MAX_BYTES = 2**50
 _DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
@@ -26,13 +27,16 @@ class PlanSettings(Record):
     batch: int = Field(default=1, ge=1, le=MAX_COUNT)
     dtype: str = "bfloat16"  # of the arithmetic, and so of `full` and of the stock caches' scales
     weight_bits: int = 16
+    weights_as_stored: bool = (
+        False  # a GGUF's or a quantized checkpoint's own size comes before `weight_bits`
+    )
     device_bytes: int = Field(default=24 * GIB, ge=1, le=_MAX_BYTES)
     devices: int = Field(default=1, ge=1, le=2**16)
     reserve_bytes: int = Field(default=0, ge=0)  # on each device
 
     @classmethod
     def typed(cls, memory: str, reserve: str, **fields: Any) -> Self:
-        """From what a user wrote. Weights without a width take the dtype's."""
+        """From what a user wrote. Weights without a width are as stored, or else take the dtype's."""
         device_bytes = parse_size(memory, "device memory")
         sizes = {"device_bytes": device_bytes, "reserve_bytes": parse_size(reserve, "reserve", device_bytes)}
         if device_bytes == 0:
@@ -42,9 +46,8 @@ class PlanSettings(Record):
             settings = cls.model_validate(fields | sizes | ({} if width is None else {"weight_bits": width}))
         except ValidationError as error:
             raise InputError(f"Cannot plan this ({describe_invalid(error)}).") from error
-        return (
-            settings.model_copy(update={"weight_bits": 8 * settings.itemsize}) if width is None else settings
-        )
+        unset = {"weight_bits": 8 * settings.itemsize, "weights_as_stored": True}
+        return settings.model_copy(update=unset) if width is None else settings
 
     @field_validator("dtype")
     @classmethod
@@ -90,6 +93,18 @@ class Term(Record):
     cache_bytes: int
 
 
+class Stream(Record):
+    """What sparse attention keeps beside its cache. It grows with the context, and is not quantized."""
+
+    what: str
+    layers: int
+    channels: int = Field(ge=1)
+    every: int = Field(default=1, ge=1)  # tokens an entry
+
+    def values(self, tokens: int) -> int:
+        return self.layers * self.channels * ceil_div(tokens, self.every)
+
+
 class Point(Record):
     tokens: int
     cache_bytes: int
@@ -98,8 +113,9 @@ class Point(Record):
 
 class PlanResult(Record):
     cache: str
-    cache_bytes: int  # after one prefill, with any recurrent state
+    cache_bytes: int  # after one prefill, with any recurrent state and streams
     state_bytes: int
+    stream_bytes: int = 0
     bytes_per_token: float
     bits_per_value: float  # of the keys and values alone
     total_bytes: int  # with the weights
@@ -121,11 +137,14 @@ class Plan(Record):
     parameters: int
     max_positions: int | None
     weight_bytes: int
+    weight_format: str = ""  # as stored, if `weight_bytes` is that
     weight_bytes_by_bits: dict[int, int]
     usable_bytes: int
-    bytes_per_token_16_bit: int  # before any window is full
-    bytes_16_bit: int  # the baseline of "× smaller"
-    results: list[PlanResult]
+    bytes_per_token_16_bit: int | None  # before any window is full; None if the cache cannot be worked out
+    bytes_16_bit: int | None  # the baseline of "× smaller"
+    latent: bool = False
+    streams: list[Stream] = []
+    results: list[PlanResult]  # none if the cache cannot be worked out
     notes: list[str]
 
 

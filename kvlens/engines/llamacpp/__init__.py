@@ -1,0 +1,1 @@
+"""GGUF files: reading their headers, which needs no extra, and running them in llama.cpp itself."""
