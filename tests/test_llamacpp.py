@@ -11,11 +11,10 @@ from kvlens.caches.deployment import deployment
 from kvlens.geometry import Geometry, LayerShape
 from tests.helpers import decode, generate, relative_error, runnable
 
-TYPES = {8: gguf.GGMLQuantizationType.Q8_0, 4: gguf.GGMLQuantizationType.Q4_0}
 
-
-def through_gguf(states, bits):
-    return torch.from_numpy(gguf.dequantize(gguf.quantize(states.numpy(), TYPES[bits]), TYPES[bits]))
+def through_gguf(states, name):
+    kind = gguf.GGMLQuantizationType[name.upper()]
+    return torch.from_numpy(gguf.dequantize(gguf.quantize(states.numpy(), kind), kind))
 
 
 def through_layer(spec, states):
@@ -29,8 +28,18 @@ def random_states(tokens, size):
     return torch.randn(1, 2, tokens, size, generator=torch.Generator().manual_seed(0))
 
 
-@pytest.mark.parametrize(("width", "key_bits", "value_bits"), [("8", 8, 8), ("4", 4, 4), ("k8v4", 8, 4)])
-def test_rounding_is_that_of_gguf(width, key_bits, value_bits):
+@pytest.mark.parametrize(
+    ("width", "key_type", "value_type"),
+    [
+        ("8", "q8_0", "q8_0"),
+        ("4", "q4_0", "q4_0"),
+        ("k8v4", "q8_0", "q4_0"),
+        ("q5_0/q5_1", "q5_0", "q5_1"),
+        ("f16/q4_1", "f16", "q4_1"),
+    ],
+)
+def test_rounding_is_that_of_gguf(width, key_type, value_type):
+    """gguf cannot round to iq4_nl: tests/engines holds that against llama.cpp itself."""
     states = random_states(4000, 64) * torch.logspace(-9, 4, 4000)[:, None]
     awkward = states[0, 0, :6, :32]
     awkward[0] = 0
@@ -41,8 +50,8 @@ def test_rounding_is_that_of_gguf(width, key_bits, value_bits):
     awkward[4, :2] = torch.tensor([-3.0, 3.0])
     awkward[5, :2] = torch.tensor([127.0, float(np.nextafter(np.float32(0.5), np.float32(0)))])
     keys, values = through_layer(f"llamacpp:{width},rotate=off", states)
-    assert torch.equal(keys, through_gguf(states, key_bits))
-    assert torch.equal(values, through_gguf(states, value_bits))
+    assert torch.equal(keys, through_gguf(states, key_type))
+    assert torch.equal(values, through_gguf(states, value_type))
 
 
 def sylvester(size, block):
@@ -58,15 +67,29 @@ def test_rotation_has_the_sizes_of_llama_cpp(size, key_block, value_block):
     states = random_states(8, size)
     for found, block in zip(through_layer("llamacpp:4", states), (key_block, value_block), strict=True):
         rotation = sylvester(size, block)
-        assert relative_error(found, through_gguf(states @ rotation, 4) @ rotation) < 1e-5
+        assert relative_error(found, through_gguf(states @ rotation, "q4_0") @ rotation) < 1e-5
 
 
 @pytest.mark.parametrize("size", [1e-42, 1e7])
-def test_values_beyond_float16_stay_finite(size):
-    assert all(back.isfinite().all() for back in through_layer("llamacpp:k8v4", size * random_states(4, 64)))
+@pytest.mark.parametrize("spec", ["llamacpp:k8v4", "q5_1/iq4_nl", "f16/f8_e4m3"])
+def test_values_beyond_float16_stay_finite(spec, size):
+    assert all(back.isfinite().all() for back in through_layer(spec, size * random_states(4, 64)))
 
 
-@pytest.mark.parametrize(("width", "bits_per_value"), [("8", 8.5), ("4", 4.5), ("k8v4", 6.5)])
+@pytest.mark.parametrize(
+    ("width", "bits_per_value"),
+    [
+        ("8", 8.5),
+        ("4", 4.5),
+        ("k8v4", 6.5),
+        ("q5_1", 6),
+        ("q5_0", 5.5),
+        ("q4_1", 5),
+        ("iq4_nl", 4.5),
+        ("f16", 16),
+        ("f8_e4m3/q5_0", 6.75),
+    ],
+)
 def test_bits_really_held(width, bits_per_value):
     model = tiny_model()
     cache = make_cache(f"llamacpp:{width}", model)
@@ -98,6 +121,7 @@ def test_a_head_size_that_llama_cpp_refuses_is_refused():
     [
         ("llamacpp:k8v4", "llama.cpp", "-ctk q8_0 -ctv q4_0 -fa on"),
         ("llamacpp:4,rotate=off", "llama.cpp", "-ctk q4_0 -ctv q4_0 -fa on with LLAMA_ATTN_ROT_DISABLE=1"),
+        ("q8_0/q5_0", "llama.cpp", "-ctk q8_0 -ctv q5_0 -fa on"),
         ("fp8,scales=unit", "vLLM", "--kv-cache-dtype fp8_e4m3"),
         ("fp8,format=e5m2", "vLLM", "--kv-cache-dtype fp8_e5m2"),
     ],

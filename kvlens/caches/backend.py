@@ -59,12 +59,12 @@ class Workload(NamedTuple):
 class Deployment(NamedTuple):
     """Where a cache can be had without KV Lens."""
 
-    runtime: Literal["transformers", "llama.cpp", "vLLM"]
+    runtime: Literal["transformers", "llama.cpp", "vLLM", "MLX-LM"]
     flags: str  # what selects it there
 
     def note(self) -> str:
         return (
-            f"To store every layer this way in {self.runtime}, use `{self.flags}`. "
+            f"To have this cache in {self.runtime}, use `{self.flags}`. "
             "The size and rounding carry over; the speed does not."
         )
 
@@ -75,7 +75,8 @@ class Backend(ABC):
 
     name: ClassVar[str]
     summary: ClassVar[str]
-    widths: ClassVar[tuple[int, ...]]  # the first is the default
+    widths: ClassVar[tuple[int, ...]]  # the first is the default; empty if its forms go by name alone
+    type_names: ClassVar[tuple[str, ...]] = ()  # an engine's own, which are specs without `name:` too
     separate_widths: ClassVar[bool] = False  # whether keys and values may differ
     install: ClassVar[str] = ""  # the fix when it does not run
     runtime: ClassVar[str] = ""  # set if only an engine of that name can run it, and not `make_cache`
@@ -107,6 +108,16 @@ class Backend(ABC):
         """`width` is what follows the colon in a spec."""
         return cls(Bits(cls.widths[0], cls.widths[0]) if width is None else Bits.parse(width), **options)
 
+    @classmethod
+    def forms(cls) -> list[str]:
+        """What a menu offers to put after the colon, the largest first."""
+        return [str(width) for width in sorted(cls.widths, reverse=True)]
+
+    @property
+    def form(self) -> str:
+        """One of `forms`, or the keys' and the values' as a spec joins them."""
+        return str(self.bits)
+
     @property
     def head(self) -> str:
         """The canonical spec, up to its options."""
@@ -119,6 +130,19 @@ class Backend(ABC):
     @property
     def requantizes_every(self) -> int | None:
         """The number of new tokens after which it quantizes all that it holds again, if it ever does."""
+        return None
+
+    @property
+    def reads_prompt_through_cache(self) -> bool:
+        """Whether, in the engine that has this cache, a prompt's tokens attend to rounded keys and values."""
+        return False
+
+    def skipped_layers(self, geometry: Geometry) -> set[int]:
+        """Layers that it leaves out by itself."""
+        return set()
+
+    def for_skipped_layer(self) -> "Backend | None":
+        """What holds a layer that is left out, if not `full`."""
         return None
 
     @abstractmethod
@@ -162,6 +186,14 @@ class Backend(ABC):
             return None
         quantized = f'"quantized", cache_config={json.dumps(config)}'
         return Deployment("transformers", "cache_implementation=" + (quantized if config else '"dynamic"'))
+
+    def obstacle_to_deployment(self, geometry: Geometry) -> str | None:
+        """Why the program that has this cache cannot use it for this model at every length, if it cannot."""
+        return None
+
+    def ggml_types(self) -> tuple[str, str] | None:
+        """llama.cpp's types for the keys and the values, if it has this cache."""
+        return None
 
     def files(self) -> list[str]:
         return []

@@ -32,6 +32,7 @@ class Fp8(Backend):
     name = "fp8"
     summary = "8-bit floats: transformers' own, or calibrated"
     widths = (8,)
+    holds_latents = True
     install = 'pip install --upgrade "transformers>=5.27", or use fp8,scales=unit'
 
     scales: str = option(
@@ -53,6 +54,10 @@ class Fp8(Backend):
     @property
     def is_stock(self) -> bool:
         return not self.scales and self.format == "e4m3"
+
+    @property
+    def reads_prompt_through_cache(self) -> bool:
+        return not self.is_stock and not self.files()  # it is then vLLM's
 
     def needs_library(self) -> bool:
         return self.is_stock

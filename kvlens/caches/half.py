@@ -19,11 +19,15 @@ class Half(Backend):
     name = "half"
     summary = "16-bit floats, as a GPU deployment would use"
     widths = (16,)
+    holds_latents = True
 
     bucket: int = bucket_option()
 
     def deployment(self) -> Deployment:
         return Deployment("llama.cpp", "-ctk f16 -ctv f16")
+
+    def ggml_types(self) -> tuple[str, str]:
+        return "f16", "f16"
 
     def make_layer(self, shape: LayerShape) -> Layer:
         return FusedLayer(torch.float16, self.bucket)

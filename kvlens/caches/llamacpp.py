@@ -1,118 +1,183 @@
-"""`llamacpp`: the size and rounding of llama.cpp's q8_0 and q4_0 caches."""
+"""`llamacpp`: the size and rounding of llama.cpp's cache types, which are Ollama's too."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from kvlens.caches.backend import Backend, Deployment, bucket_option, option
-from kvlens.caches.layer import Grid, Layer
-from kvlens.caches.tokenwise import TokenStore, TokenwiseLayer
+from kvlens.caches.backend import Bits, Deployment, option
+from kvlens.caches.formats import (
+    Coded,
+    EngineBackend,
+    Floats,
+    Format,
+    Rotation,
+    nearest_level,
+    reciprocal,
+    round_half_away,
+)
 from kvlens.errors import InputError
 from kvlens.geometry import Geometry, LayerShape
-from kvlens.kernels.hadamard import hadamard
-from kvlens.kernels.quantize import to_half
-from kvlens.units import round_up
 
 BLOCK = 32  # neighbouring channels of one token that share a float16 scale
 SMALLEST_ROTATION = 64
 
 
-@dataclass(frozen=True)
-class Llamacpp(Backend):
-    """Each block of 32 channels is rounded onto a grid that has a scale and no zero point.
+class Symmetric(Coded):
+    """q8_0, q5_0 and q4_0: even levels around zero."""
 
-    Every token is quantized as it arrives, and attends to its own quantized key and value.
-    """
+    def round(self, runs: Tensor) -> tuple[Tensor, ...]:
+        middle = 2 ** (self.bits - 1)
+        if self.bits == 8:
+            scales = runs.abs().amax(-1, keepdim=True) / 127
+            return round_half_away(runs * reciprocal(scales)) + middle, scales
+        scales = _extreme(runs) / -middle  # it lands on the one level that has no opposite
+        return (runs * reciprocal(scales) + (middle + 0.5)).clamp_(0, 2 * middle - 1).trunc_(), scales
+
+    def level(self, codes: Tensor) -> Tensor:
+        return codes.float().sub_(2 ** (self.bits - 1))
+
+
+class MinMax(Coded):
+    """q5_1 and q4_1: even levels from a block's minimum to its maximum."""
+
+    has_zero = True
+
+    def round(self, runs: Tensor) -> tuple[Tensor, ...]:
+        top, (low, high) = 2**self.bits - 1, runs.aminmax(dim=-1, keepdim=True)
+        scales = (high - low) / top
+        return ((runs - low) * reciprocal(scales) + 0.5).clamp_(0, top).trunc_(), scales, low
+
+
+class NonLinear(Coded):
+    """iq4_nl: levels that lie closer together near zero, and a scale that is then fitted to the codes."""
+
+    LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+
+    def round(self, runs: Tensor) -> tuple[Tensor, ...]:
+        levels = runs.new_tensor(self.LEVELS)
+        codes = nearest_level(runs * reciprocal(_extreme(runs) / levels[0]), levels)
+        # Least squares, in which each number counts by its own square.
+        chosen = levels[codes]
+        weighted = runs.square() * chosen
+        scales = (weighted * runs).sum(-1, keepdim=True) / (weighted * chosen).sum(-1, keepdim=True)
+        return codes, scales.nan_to_num_()
+
+    def level(self, codes: Tensor) -> Tensor:
+        return torch.tensor(self.LEVELS, dtype=torch.float32, device=codes.device)[codes.int()]
+
+
+def _extreme(runs: Tensor) -> Tensor:
+    """The number furthest from zero, with its sign."""
+    return runs.gather(-1, runs.abs().argmax(-1, keepdim=True))
+
+
+TYPES: dict[str, Format] = {
+    "f16": Floats(torch.float16),
+    "q8_0": Symmetric(8, BLOCK),
+    "f8_e4m3": Floats(torch.float8_e4m3fn),
+    "q5_1": MinMax(5, BLOCK),
+    "q5_0": Symmetric(5, BLOCK),
+    "q4_1": MinMax(4, BLOCK),
+    "iq4_nl": NonLinear(4, BLOCK),
+    "q4_0": Symmetric(4, BLOCK),
+}
+_NOT_IMITATED = {"f32": "full", "bf16": "llamacpp:f16"}  # and the spec of the same size
+_BY_WIDTH = {8: "q8_0", 4: "q4_0"}
+
+
+@dataclass(frozen=True)
+class Llamacpp(EngineBackend):
+    """Keys and values each have a type. Most round blocks of 32 channels, after a rotation."""
 
     name = "llamacpp"
-    summary = "The size and rounding of llama.cpp's q8_0 and q4_0 caches"
-    widths = (8, 4)
-    separate_widths = True
+    summary = "The size and rounding of llama.cpp's and Ollama's caches"
+    widths = tuple(_BY_WIDTH)
+    separate_widths = holds_latents = True
+    type_names = (*TYPES, *_NOT_IMITATED)
 
     rotate: bool = option(True, "llama.cpp's Hadamard rotation, for head sizes that are a multiple of 64")
-    bucket: int = bucket_option(1)  # a step dequantizes every token, beside which a copy costs little
+    types: tuple[str, ...] = ()  # of the keys and of the values
+
+    def __post_init__(self) -> None:
+        if tuple(TYPES[name].bits for name in self.types) != self.bits:  # only widths were given
+            if missing := set(self.bits) - set(_BY_WIDTH):
+                raise InputError(
+                    f"llamacpp has no {min(missing)}-bit form by that name. Use llamacpp:8, llamacpp:4 or "
+                    f"a type such as llamacpp:q5_0. It has {', '.join(TYPES)}."
+                )
+            object.__setattr__(self, "types", tuple(_BY_WIDTH[width] for width in self.bits))
+
+    @classmethod
+    def from_spec(cls, width: str | None, **options: Any) -> Self:
+        if width is None or re.fullmatch(r"\d+|k\d+v\d+", width):
+            return super().from_spec(width, **options)
+        keys, slash, values = width.partition("/")
+        types = (keys, values if slash else keys)
+        for name in types:
+            if name in _NOT_IMITATED:
+                raise InputError(
+                    f"llama.cpp's {name} cache is not imitated. Use {_NOT_IMITATED[name]}, of the same size."
+                )
+            if name not in TYPES:
+                raise InputError(
+                    f"llama.cpp has no cache type {name!r}. It has {', '.join(TYPES)}. "
+                    "To set keys and values apart, write llamacpp:q8_0/q5_0."
+                )
+        return cls(Bits(*(TYPES[name].bits for name in types)), types=types, **options)
+
+    @classmethod
+    def forms(cls) -> list[str]:
+        return list(TYPES)
+
+    @property
+    def form(self) -> str:
+        return "/".join(dict.fromkeys(self.types))
+
+    @property
+    def head(self) -> str:
+        return super().head if set(self.types) <= set(_BY_WIDTH.values()) else f"{self.name}:{self.form}"
+
+    @property
+    def reads_prompt_through_cache(self) -> bool:
+        return min(self.bits) < 16
+
+    def ggml_types(self) -> tuple[str, str]:
+        return self.types[0], self.types[1]
 
     def check_model(self, geometry: Geometry, model_identity: str | None) -> None:
-        sizes = (size for shape in geometry.attention_layers for size in (shape.key_dim, shape.value_dim))
-        if unfit := next((size for size in sizes if size % BLOCK), None):
+        if geometry.latent and len(set(self.types)) > 1:
             raise InputError(
-                f"llama.cpp quantizes a cache only if the head size is a multiple of {BLOCK}, and this "
-                f"model's is {unfit}. Use packed, which takes any size."
+                "llama.cpp gives a model with latent attention one type for keys and values. "
+                f"Use llamacpp:{self.types[0]}."
             )
+        for shape in geometry.attention_layers:
+            for format, size in zip(self.formats(shape), (shape.key_dim, shape.value_dim), strict=True):
+                if isinstance(format, Coded) and size % BLOCK:
+                    raise InputError(
+                        f"llama.cpp quantizes a cache only if the head size is a multiple of {BLOCK}, and "
+                        f"this model's is {size}. Use packed, which takes any size."
+                    )
 
     def deployment(self) -> Deployment:
-        flags = f"-ctk q{self.bits.keys}_0 -ctv q{self.bits.values}_0 -fa on"
+        flags = f"-ctk {self.types[0]} -ctv {self.types[1]} -fa on"
         return Deployment("llama.cpp", flags if self.rotate else f"{flags} with LLAMA_ATTN_ROT_DISABLE=1")
 
     def notes(self, prompt_ids: Sequence[int] = ()) -> list[str]:
         caveat = "llama.cpp also reads the prompt through its quantized cache, so its KL can be higher."
         return [f"{self.deployment().note()} {caveat}"]
 
-    def make_layer(self, shape: LayerShape) -> Layer:
+    def formats(self, shape: LayerShape) -> tuple[Format, Format]:
         # llama.cpp rotates keys in the largest blocks that divide a head, and values in the smallest.
-        keys = BlockStore(self.bits.keys, self._rotation(shape.key_dim, shape.key_dim), self.bucket)
-        values = BlockStore(self.bits.values, self._rotation(shape.value_dim, SMALLEST_ROTATION), self.bucket)
-        return TokenwiseLayer(keys, values)
-
-    def _rotation(self, head_size: int, largest_block: int) -> int | None:
-        return largest_block if self.rotate and head_size % SMALLEST_ROTATION == 0 else None
-
-    def predict_bytes(self, shape: LayerShape, batch: int, tokens: int, itemsize: int) -> int:
-        head_bytes = sum(
-            size // BLOCK * (BLOCK * bits // 8 + 2)
-            for size, bits in zip((shape.key_dim, shape.value_dim), self.bits, strict=True)
+        return (
+            self._rotated(TYPES[self.types[0]], shape.key_dim, shape.key_dim & -shape.key_dim),
+            self._rotated(TYPES[self.types[1]], shape.value_dim, SMALLEST_ROTATION),
         )
-        return batch * round_up(tokens, self.bucket) * shape.kv_heads * head_bytes
 
-
-def quantize(states: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """states [..., size], float32 -> codes [..., size * bits / 8] and scales [..., size / 32]."""
-    blocks = states.unflatten(-1, (-1, BLOCK))
-    if bits == 8:
-        scales = blocks.abs().amax(-1, keepdim=True) / 127
-    else:  # the largest value, whatever its sign, lands on -8: the one level that has no opposite
-        scales = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True)) / -8
-    scaled = (blocks * scales.reciprocal().nan_to_num_(posinf=0.0, neginf=0.0)).flatten(-2)
-    if bits == 8:
-        codes = ((2 * scaled).trunc_() - scaled.trunc()).to(torch.int8)  # a half rounds away from zero
-    else:
-        low, high = (scaled + 8.5).clamp_(0, 15).to(torch.uint8).chunk(2, dim=-1)
-        codes = low | high << 4
-    return codes, to_half(scales[..., 0])
-
-
-def dequantize(codes: Tensor, scales: Tensor, bits: int) -> Tensor:
-    if bits == 4:
-        codes = torch.cat([codes & 15, codes >> 4], dim=-1).view(torch.int8).sub_(8)
-    return codes.float().unflatten(-1, (-1, BLOCK)).mul_(scales.float()[..., None]).flatten(-2)
-
-
-class BlockStore(TokenStore):
-    def __init__(self, bits: int, rotation_block: int | None, bucket: int) -> None:
-        super().__init__(bucket)
-        self.bits, self.rotation_block = bits, rotation_block
-
-    def encode(self, states: Tensor) -> tuple[Tensor, ...]:
-        return quantize(self._rotated(states), self.bits)
-
-    def decode(self, *parts: Tensor) -> Tensor:
-        """llama.cpp rotates the query and attention's output, which comes to the same as rotating back."""
-        return self._rotated(dequantize(parts[0], parts[1], self.bits))
-
-    def _rotated(self, states: Tensor) -> Tensor:
-        if self.rotation_block is None:
-            return states
-        return states @ hadamard(states.shape[-1], states.device, self.rotation_block)  # its own inverse
-
-    def grid_of(self, head: int, token: int, channel: int) -> Grid:
-        scales, start = self.buffers[1].used[0, head, token], channel // BLOCK * BLOCK
-        codes = torch.arange(-8, 8) if self.bits == 4 else torch.arange(-127, 128)
-        return Grid(
-            f"channels {start} to {start + BLOCK - 1}",
-            (head, token, slice(start, start + BLOCK)),
-            (float(scales[channel // BLOCK]) * codes).sort().values,
-            self.bits,
-            hadamard(len(scales) * BLOCK, "cpu", self.rotation_block) if self.rotation_block else None,
-        )
+    def _rotated(self, format: Format, head_size: int, block: int) -> Format:
+        if self.rotate and isinstance(format, Coded) and head_size % SMALLEST_ROTATION == 0:
+            return replace(format, rotation=Rotation(block))
+        return format

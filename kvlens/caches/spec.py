@@ -12,9 +12,12 @@ from kvlens.caches.backend import Backend, Bits, Option
 from kvlens.caches.full import Full
 from kvlens.caches.registry import BACKENDS, LANES
 from kvlens.errors import InputError
+from kvlens.geometry import Geometry
 
 MAX_SPEC_LENGTH = 4096
 _LAYER_OPTIONS = ("allowlist", "blocklist", "layer_bits")
+_OTHER_SPELLINGS = {"llama.cpp": "llamacpp", "llama-cpp": "llamacpp", "llama_cpp": "llamacpp"}
+_OTHER_SPELLINGS |= {"mlx-lm": "mlx", "mlx_lm": "mlx"}
 _SWITCHES = {
     "on": True,
     "true": True,
@@ -31,7 +34,7 @@ _SETTING = re.compile(r"""([^=,]*)=\s*(?:"((?:[^"]|"")*)"\s*|'((?:[^']|'')*)'\s*
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """A backend's settings, and the layers that they apply to. Other layers stay `full`."""
+    """A backend's settings, and the layers that they apply to. Other layers are not quantized."""
 
     backend: Backend
     allowlist: frozenset[int] | None = None
@@ -46,9 +49,13 @@ class CacheSpec:
     def named_layers(self) -> set[int]:
         return {*(self.allowlist or ()), *self.blocklist, *dict(self.layer_bits)}
 
-    def for_layer(self, index: int) -> Backend:
-        if index in self.blocklist or (self.allowlist is not None and index not in self.allowlist):
-            return Full(Bits(32, 32))
+    def leaves_out(self, index: int) -> bool:
+        return index in self.blocklist or (self.allowlist is not None and index not in self.allowlist)
+
+    def for_layer(self, index: int, geometry: Geometry | None = None) -> Backend:
+        """Only with `geometry` does it know of the layers that a backend skips by itself."""
+        if self.leaves_out(index) or (geometry and index in self.backend.skipped_layers(geometry)):
+            return self.backend.for_skipped_layer() or Full(Bits(32, 32))
         bits = dict(self.layer_bits).get(index)
         return self.backend if bits is None else replace(self.backend, bits=bits)
 
@@ -89,9 +96,7 @@ def parse_lane(spec: "str | CacheSpec") -> CacheSpec:
     if not isinstance(spec, str) or len(spec) > MAX_SPEC_LENGTH:
         raise InputError(f"A cache spec is a text such as packed:4, of at most {MAX_SPEC_LENGTH} characters.")
     head, _, tail = spec.partition(",")
-    name, colon, width = _squeeze(head).partition(":")
-    if name not in LANES:
-        raise InputError(f"Unknown cache backend {name!r}.{_hint(name, BACKENDS)}")
+    name, colon, width = _with_backend(_squeeze(head)).partition(":")
     kind = LANES[name]
     if kind.runtime and tail.strip():
         raise InputError(f"{name} runs in {kind.runtime}, and takes no options.")
@@ -129,6 +134,27 @@ def format_ranges(layers: Iterable[int]) -> list[str]:
 
 def _squeeze(text: str) -> str:
     return "".join(text.split()).lower()
+
+
+def _with_backend(head: str) -> str:
+    """`q8_0` -> `llamacpp:q8_0`, and so for any name that an engine gives a cache."""
+    typed, colon, width = head.partition(":")
+    name = _OTHER_SPELLINGS.get(typed, typed)
+    if name in LANES:
+        return name + colon + width
+    owners = {type_name: backend.name for backend in BACKENDS.values() for type_name in backend.type_names}
+    if owner := owners.get(head.partition("/")[0]):
+        return f"{owner}:{head}"
+    if "ollama" in name:
+        raise InputError("Ollama's caches are llama.cpp's. Use q8_0, q4_0 or f16.")
+    within = sorted((each for each in owners if each in head), key=len, reverse=True)  # pasted flags
+    close = within or difflib.get_close_matches(name, [*BACKENDS, *owners], n=1)
+    close = close or [each for each in owners if name and name in each]
+    guess = "" if not close else close[0] if close[0] not in owners else f"{owners[close[0]]}:{close[0]}"
+    raise InputError(
+        f"Unknown cache backend {name!r}.{f' Did you mean {guess}?' if guess else ''} "
+        f"Choose from {', '.join(BACKENDS)}."
+    )
 
 
 def _hint(word: str, known: Iterable[str]) -> str:
