@@ -5,7 +5,7 @@ export DISABLE_CUDA := 1
 # pip would compile every module, which takes over a minute. Python compiles and keeps those that it needs.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint test-oldest test-space chromium record load-test gpu-check
+.PHONY: run test lint test-engines test-oldest test-space chromium record load-test gpu-check
 .PHONY: bench-quality bench-speed bench-app bench-sweep bench-memory bench-tune bench-lessons bench-onnx
 
 run: .venv/installed
@@ -24,6 +24,20 @@ lint: .venv/installed
 .venv/installed: pyproject.toml requirements.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]"
+	touch $@
+
+# Our imitations against llama.cpp, MLX-LM and vLLM. It needs a C++ compiler.
+# They get a folder of their own: llama.cpp is built with few optimizations, to build sooner, and must not be timed.
+ENGINES := $(CURDIR)/.venv/engines
+test-engines: .venv/engines/installed
+	OMP_NUM_THREADS=1 ENGINES="$(ENGINES)" PYTHONPATH="$(ENGINES)" $(BIN)/python -m pytest -m engines tests/engines
+
+.venv/engines/installed: | .venv/installed
+	$(BIN)/python -m pip download --quiet --no-deps --dest "$(ENGINES)" --no-binary llama-cpp-python \
+		llama-cpp-python==0.3.38 vllm==0.35.0
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF -DCMAKE_CXX_FLAGS_RELEASE=-O1" \
+		$(BIN)/python -m pip install --quiet --no-compile --no-cache-dir --no-deps --target "$(ENGINES)" \
+		"$(ENGINES)"/llama_cpp_python-*.tar.gz diskcache mlx-lm==0.32.2 mlx mlx-cpu sentencepiece
 	touch $@
 
 # For the browser tests.

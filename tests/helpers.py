@@ -2,14 +2,15 @@
 
 import torch
 
-from kvlens.caches import BACKENDS, unavailable_reason
+from kvlens.caches import BACKENDS, parse_spec, unavailable_reason
 from kvlens.caches.feeding import cache_argument, call_model
+from kvlens.geometry import LayerShape
 
 # Every backend at every width, and the other layers that a backend has.
 EVERY_WIDTH = [
-    f"{name}:{bits}" if len(backend.widths) > 1 else name
-    for name, backend in BACKENDS.items()
-    for bits in backend.widths
+    "full" if backend.follows_dtype else backend.from_spec(form).head
+    for backend in BACKENDS.values()
+    for form in backend.forms()
 ]
 # One of each kind of layer, at its most exact, and flushing early.
 ONE_OF_EACH = [
@@ -20,13 +21,15 @@ ONE_OF_EACH = [
     "fp8",
     "fp8,scales=unit",
     "llamacpp:8",
+    "vllm:int8_per_token_head",
+    "mlx:8,group=32",
     "packed:8,group=16,window=8",
 ]
 
 
 def suits(spec, family):
-    """Phi's heads are 80 wide, which llama.cpp refuses: see test_llamacpp.py."""
-    return not (spec.startswith("llamacpp") and family == "phi")
+    """Phi's heads are 80 wide, which llama.cpp and MLX-LM refuse: see test_llamacpp.py and test_mlx.py."""
+    return not (spec.startswith(("llamacpp", "mlx")) and family == "phi")
 
 
 def runnable(specs):
@@ -53,6 +56,16 @@ def generate(model, tokens, cache=None, new_tokens=24, **options):
         options[cache_argument(type(model))] = cache
     options.setdefault("attention_mask", torch.ones_like(tokens))
     return model.generate(tokens, max_new_tokens=new_tokens, do_sample=False, eos_token_id=None, **options)
+
+
+def through_layer(spec, keys, values=None):
+    """As a layer gives them back. The last token comes in a step of its own."""
+    values = keys if values is None else values
+    layer = parse_spec(spec).backend.make_layer(
+        LayerShape(0, keys.shape[1], keys.shape[-1], values.shape[-1])
+    )
+    layer.fill(keys[:, :, :-1], values[:, :, :-1])
+    return layer.update(keys[:, :, -1:], values[:, :, -1:])
 
 
 def relative_error(found, expected):

@@ -26,6 +26,8 @@ TOLERANCE = {
     "hqq": 0.015,
     "fp8": 0.08,
     "llamacpp": 0.015,
+    "vllm": 0.015,
+    "mlx": 0.015,
     "packed": 0.015,
 }
 
@@ -212,11 +214,11 @@ def test_a_cache_filled_from_a_shared_prefill_is_that_of_its_own_prefill(family)
     assert all(layer.quantized_tokens for layer in our_layers(filled))
 
 
-def test_latent_attention_runs_with_full_and_refuses_the_rest():
+def test_latent_attention_runs_with_full_and_refuses_a_stock_cache():
     model, tokens = tiny_model("latent"), random_tokens(20)
     assert torch.equal(generate(model, tokens, make_cache("full", model)), generate(model, tokens))
     with pytest.raises(InputError, match="latent attention"):
-        make_cache("packed:4", model)
+        make_cache("quanto:4", model)
 
 
 def test_layers_are_chosen_by_the_spec():

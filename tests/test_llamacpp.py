@@ -8,20 +8,13 @@ import torch
 from benchmarks.tiny import random_tokens, tiny_model
 from kvlens import InputError, cache_bytes, make_cache, parse_spec
 from kvlens.caches.deployment import deployment
-from kvlens.geometry import Geometry, LayerShape
-from tests.helpers import decode, generate, relative_error, runnable
+from kvlens.geometry import Geometry
+from tests.helpers import decode, generate, relative_error, runnable, through_layer
 
 
 def through_gguf(states, name):
     kind = gguf.GGMLQuantizationType[name.upper()]
     return torch.from_numpy(gguf.dequantize(gguf.quantize(states.numpy(), kind), kind))
-
-
-def through_layer(spec, states):
-    """The last token comes in a step of its own, and must be quantized like the others."""
-    layer = parse_spec(spec).backend.make_layer(LayerShape(0, 2, states.shape[-1], states.shape[-1]))
-    layer.fill(states[:, :, :-1], states[:, :, :-1])
-    return layer.update(states[:, :, -1:], states[:, :, -1:])
 
 
 def random_states(tokens, size):

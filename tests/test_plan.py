@@ -38,6 +38,8 @@ VARIANTS = [
 ]
 shipped = functools.cache(find_model)
 
+EACH_BACKEND = [name + ",group=32" * (name == "mlx") for name in BACKENDS]  # most tiny heads are 32 wide
+
 
 def facts_of(model):
     return describe_model("tiny", json.loads(model.config.to_json_string()))
@@ -75,7 +77,7 @@ def config_file(tmp_path):
 )
 def test_planned_bytes_are_what_a_prefill_leaves(family, tokens, batch, dtype):
     assert 21 < tiny.WINDOW < 133
-    specs = [name for name in BACKENDS if suits(name, family)]
+    specs = [spec for spec in EACH_BACKEND if suits(spec, family)]
     assert_matches_a_prefill(tiny.tiny_model(family), specs, tokens, batch, dtype)
 
 
@@ -85,15 +87,15 @@ def test_planned_bytes_follow_the_options(family, tokens):
     assert_matches_a_prefill(tiny.tiny_model(family), VARIANTS, tokens, 2, "float32")
 
 
-def test_latent_attention_is_planned_unquantized_and_refused_otherwise():
+def test_latent_attention_is_planned_with_the_caches_that_hold_it():
     model = tiny.tiny_model("latent")
-    assert_matches_a_prefill(model, ["full"], 40, 2, "float32")
+    assert_matches_a_prefill(model, ["full", "half", "vllm:fp8"], 40, 2, "float32")
     with pytest.raises(InputError, match="latent attention"):
-        planned(facts_of(model), "packed:4")
-    settings = PlanSettings(caches=["half", "packed:4"])
+        planned(facts_of(model), "quanto:4")
+    settings = PlanSettings(caches=["hqq:4", "quanto:4"])
     made = planning.plan(facts_of(model), settings, leave_out_refused=True)
     assert [result.cache for result in made.results] == ["full"]
-    assert any("packed:4 is left out" in note for note in made.notes)
+    assert any("quanto:4 is left out" in note for note in made.notes)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -115,7 +117,7 @@ def test_recurrent_state_is_counted(monkeypatch, kind, experts, dtype):
 
 
 def test_state_in_the_same_layer_as_keys_and_values_is_counted():
-    assert_matches_a_prefill(tiny.tiny_model("falcon_h1"), BACKENDS, 133, 2, "float32")
+    assert_matches_a_prefill(tiny.tiny_model("falcon_h1"), EACH_BACKEND, 133, 2, "float32")
 
 
 def test_state_that_cannot_be_found_is_said_to_be_uncounted(monkeypatch):

@@ -26,7 +26,6 @@ from kvlens.measure.statistics import bootstrap
 from kvlens.runs import ignore, load_run
 from kvlens.runs.sweep import SweepSettings
 from kvlens.runs.sweep.rows import Row
-from tests.helpers import EVERY_WIDTH
 
 SMALL = {"count": 3, "prompt_tokens": 40, "scored_tokens": 12, "speed": False, "engine": "transformers"}
 
@@ -41,9 +40,9 @@ def run(tiny_folder, store):
     return lambda **fields: list(sweep(SweepSettings(model=tiny_folder, **SMALL | fields), store))
 
 
-def test_the_default_is_every_backend_and_width():
+def test_the_default_has_some_of_every_backend():
     specs = caches_of(SweepSettings(model="m"))
-    assert specs[0] == "full" and sorted(specs) == sorted([*EVERY_WIDTH, "fp8,scales=unit"])
+    assert specs[0] == "full" and len(specs) == 1 + 16
     assert {parse_spec(spec).backend.name for spec in specs} == set(BACKENDS)
 
 

@@ -23,6 +23,8 @@ SPECS = runnable(
         "fp8",
         "fp8,scales=unit",
         "llamacpp:4",
+        "vllm:nvfp4",
+        "mlx:3,group=32",
         "packed:k4v2,group=16,window=8",
     ]
 )

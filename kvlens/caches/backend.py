@@ -189,6 +189,9 @@ class Backend(ABC):
 
     def obstacle_to_deployment(self, geometry: Geometry) -> str | None:
         """Why the program that has this cache cannot use it for this model at every length, if it cannot."""
+        has_windows = any(shape.window for shape in geometry.attention_layers)
+        if self.transformers_config() and (has_windows or geometry.stateful_layers):
+            return "transformers' quantized caches refuse sliding windows and recurrent layers"
         return None
 
     def ggml_types(self) -> tuple[str, str] | None:

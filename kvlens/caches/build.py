@@ -22,12 +22,12 @@ from kvlens.caches.full import FullLayer
 from kvlens.caches.fused import FusedLayer
 from kvlens.caches.hybrid import HybridLayer
 from kvlens.caches.layer import Layer, our_layers
-from kvlens.caches.registry import unavailable_reason
+from kvlens.caches.registry import BACKENDS, unavailable_reason
 from kvlens.caches.scales import model_identity
 from kvlens.caches.spec import CacheSpec, parse_spec
 from kvlens.caches.window import WindowedLayer
 from kvlens.errors import InputError
-from kvlens.geometry import Geometry
+from kvlens.geometry import Geometry, UnknownCache
 
 
 def make_cache(spec: str | CacheSpec, model: Any, *, reserve_tokens: int = 0) -> Cache:
@@ -41,7 +41,7 @@ def make_cache(spec: str | CacheSpec, model: Any, *, reserve_tokens: int = 0) ->
     layers = list(DynamicCache(config=model.config).layers)  # those without attention stay as they are
     is_bridged = None
     for shape in geometry.attention_layers:
-        layer = spec.for_layer(shape.index).make_layer(shape)
+        layer = spec.for_layer(shape.index, geometry).make_layer(shape)
         if layer.is_fused:
             is_bridged = is_bridged or bridge.connect(model, partial(_stores_each_token_once, model))
             layer.connect(is_bridged)
@@ -88,7 +88,7 @@ def _in_place_of(theirs: Any, ours: Layer | WindowedLayer) -> Any:
         return ours
     if isinstance(theirs, LinearAttentionLayer):
         return HybridLayer(ours, theirs.number_of_states)
-    raise InputError(f"This model caches in a {type(theirs).__name__}, which KV Lens cannot stand in for.")
+    raise UnknownCache(f"This model caches in a {type(theirs).__name__}, which KV Lens cannot stand in for.")
 
 
 def check_cache(
@@ -97,9 +97,10 @@ def check_cache(
     """Raise InputError unless the spec suits the geometry and, if given, the workload and the weights."""
     backend = spec.backend
     if geometry.latent and not backend.holds_latents:
+        able = ", ".join(name for name, each in BACKENDS.items() if each.holds_latents)
         raise InputError(
             "This model uses latent attention: it caches a compressed latent, not the keys and values "
-            f"that {backend.name} quantizes. Only full works with it."
+            f"that {backend.name} quantizes. Use one of {able}."
         )
     if unknown := spec.named_layers - {shape.index for shape in geometry.attention_layers}:
         raise InputError(
@@ -120,7 +121,8 @@ def check_cache(
 
 def _obstacle(spec: CacheSpec, geometry: Geometry, workload: Workload) -> str | None:
     distinct = dict.fromkeys(
-        (spec.for_layer(shape.index), replace(shape, index=0)) for shape in geometry.attention_layers
+        (spec.for_layer(shape.index, geometry), replace(shape, index=0))
+        for shape in geometry.attention_layers
     )
     return next(filter(None, (backend.obstacle(shape, workload) for backend, shape in distinct)), None)
 
@@ -128,6 +130,8 @@ def _obstacle(spec: CacheSpec, geometry: Geometry, workload: Workload) -> str | 
 def predict_bytes(spec: CacheSpec, geometry: Geometry, tokens: int, batch: int = 1, itemsize: int = 2) -> int:
     """What the attention layers hold after one prefill, with arithmetic of `itemsize` bytes."""
     return sum(
-        spec.for_layer(shape.index).predict_bytes(shape, batch, shape.tokens_needed(tokens), itemsize)
+        spec.for_layer(shape.index, geometry).predict_bytes(
+            shape, batch, shape.tokens_needed(tokens), itemsize
+        )
         for shape in geometry.attention_layers
     )

@@ -1,26 +1,53 @@
 """Which runtime has a cache without KV Lens, and how to select it there."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from kvlens.caches.backend import Deployment
 from kvlens.caches.spec import CacheSpec, parse_spec
 from kvlens.geometry import Geometry
 
-__all__ = ["Deployment", "deployment", "transformers_config"]
+__all__ = ["Deployment", "deployment", "notes", "transformers_config"]
 
 
 def deployment(spec: str | CacheSpec, geometry: Geometry | None = None) -> Deployment | None:
-    """None for what only KV Lens has: `packed`, calibrated scales and choices by layer.
+    """None for what only KV Lens has: `packed`, calibrated scales and, outside vLLM, choices by layer.
 
-    With `geometry`, also None where transformers' quantized caches refuse the model.
+    With `geometry`, also None where the runtime cannot use it for that model.
     """
     spec = parse_spec(spec)
-    if spec.named_layers and not spec.backend.follows_dtype:
+    deployed = spec.backend.deployment()
+    if deployed is None or obstacle_to_deployment(spec, geometry):
         return None
-    is_plain = not geometry or not (
-        geometry.stateful_layers or any(shape.window for shape in geometry.attention_layers)
-    )
-    return spec.backend.deployment() if is_plain or not spec.backend.transformers_config() else None
+    if deployed.runtime == "vLLM" and spec.named_layers:
+        if geometry is None and spec.allowlist is not None:  # which layers that leaves out is unknown
+            return None
+        layers = [shape.index for shape in geometry.attention_layers] if geometry else sorted(spec.blocklist)
+        if skipped := " ".join(str(index) for index in layers if spec.leaves_out(index)):
+            return deployed._replace(flags=f"{deployed.flags} --kv-cache-dtype-skip-layers {skipped}")
+    return deployed
+
+
+def obstacle_to_deployment(spec: CacheSpec, geometry: Geometry | None) -> str | None:
+    """Why the runtime that has this backend cannot take this spec, if it has it and cannot."""
+    if (deployed := spec.backend.deployment()) is None:
+        return None
+    takes_layers = spec.backend.follows_dtype or (deployed.runtime == "vLLM" and not spec.layer_bits)
+    if spec.named_layers and not takes_layers:
+        return f"{deployed.runtime} stores all layers alike"
+    return spec.backend.obstacle_to_deployment(geometry) if geometry else None
+
+
+def notes(spec: CacheSpec, geometry: Geometry, prompt_ids: Sequence[int] = ()) -> list[str]:
+    """Those of every layer's backend, with the flags of the whole spec in place of each backend's own."""
+    backends = dict.fromkeys(spec.for_layer(shape.index, geometry) for shape in geometry.attention_layers)
+    found = dict.fromkeys(note for backend in (spec.backend, *backends) for note in backend.notes(prompt_ids))
+    flags = {alone.note() for backend in (spec.backend, *backends) if (alone := backend.deployment())}
+    first = []
+    if flags & found.keys():
+        whole, obstacle = deployment(spec, geometry), obstacle_to_deployment(spec, geometry)
+        first = [whole.note() if whole else f"Only KV Lens has this cache: {obstacle}."]
+    return first + [note for note in found if note not in flags]
 
 
 def transformers_config(spec: str) -> dict[str, Any] | None:

@@ -48,16 +48,18 @@ def chunks_as_decoded(
     model: Any, input_ids: Tensor, cache: Cache, most_tokens: int = 256
 ) -> Iterator[Tensor]:
     """Those logits, a pass at a time. `most_tokens` bounds the memory that they take."""
-    switch = rope_switch(model)
     while input_ids.shape[1]:
-        limits = [input_ids.shape[1], most_tokens, steps_until_flush(cache)]
-        if switch:
-            limits.append(max(0, switch - next(our_layers(cache)).get_seq_length()))
-        count = min(filter(None, limits))
+        count = tokens_in_next_pass(model, cache, min(input_ids.shape[1], most_tokens))
         with torch.no_grad():
             logits = call_model(model, input_ids[:, :count], cache, logits_to_keep=count)
         yield logits
         input_ids = input_ids[:, count:]
+
+
+def tokens_in_next_pass(model: Any, cache: Cache, most: int) -> int:
+    """How many tokens one pass can take, and still give what single steps would."""
+    until_switch = max(0, rope_switch(model) - next(our_layers(cache)).get_seq_length())
+    return min(filter(None, (most, steps_until_flush(cache), until_switch)))
 
 
 def rope_switch(model: Any) -> int:

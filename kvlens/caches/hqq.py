@@ -12,7 +12,7 @@ from kvlens.caches.backend import Workload, option
 from kvlens.caches.layer import Layer
 from kvlens.caches.stock import GroupwiseBackend, GroupwiseLayer
 from kvlens.errors import InputError
-from kvlens.geometry import LayerShape
+from kvlens.geometry import Geometry, LayerShape
 from kvlens.units import ceil_div
 
 _AXIS_HELP = "1 groups within a token; 0, the only one at 3 bits, strides across heads and tokens"
@@ -59,6 +59,16 @@ class Hqq(GroupwiseBackend):
         if 0 in self.axes() and self.bits.keys != 3 and self.group % (8 // self.bits.keys):
             return f"on axis 0, group must be a multiple of {8 // self.bits.keys}"
         return super().obstacle(shape, workload)
+
+    def obstacle_to_deployment(self, geometry: Geometry) -> str | None:
+        """transformers' own layer lacks the spare groups of `_AnyLengthLayer`."""
+        for shape in geometry.attention_layers:
+            for axis, dim in zip(self.axes(), (shape.key_dim, shape.value_dim), strict=True):
+                if axis == 1 and shape.kv_heads * dim % (self.group * 8 // self.bits.keys):
+                    return (
+                        f"in transformers, HQQ with group={self.group} crashes at odd lengths on this model"
+                    )
+        return super().obstacle_to_deployment(geometry)
 
     def notes(self, prompt_ids: Sequence[int] = ()) -> list[str]:
         if 0 not in self.axes():

@@ -13,14 +13,16 @@ from kvlens.caches.full import Full
 from kvlens.caches.half import Half
 from kvlens.caches.hqq import Hqq
 from kvlens.caches.llamacpp import Llamacpp
+from kvlens.caches.mlx import Mlx
 from kvlens.caches.onnx import Onnx
 from kvlens.caches.packed import Packed
 from kvlens.caches.quanto import Quanto
+from kvlens.caches.vllm import Vllm
 from kvlens.errors import InputError, first_line
 from kvlens.geometry import LayerShape
 
 BACKENDS: dict[str, type[Backend]] = {
-    backend.name: backend for backend in (Full, Half, Quanto, Hqq, Fp8, Llamacpp, Packed)
+    backend.name: backend for backend in (Full, Half, Quanto, Hqq, Fp8, Llamacpp, Vllm, Mlx, Packed)
 }
 # What Compare can run: those, and the backends that need a runtime of their own.
 LANES: Mapping[str, type[Backend]] = ChainMap({Onnx.name: Onnx}, BACKENDS)

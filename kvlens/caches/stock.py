@@ -14,7 +14,7 @@ from torch import Tensor
 from kvlens.caches.backend import Backend, Workload, option
 from kvlens.caches.layer import Grid, Layer
 from kvlens.errors import InputError
-from kvlens.geometry import LayerShape
+from kvlens.geometry import Geometry, LayerShape
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,13 @@ class GroupwiseBackend(Backend):
                     return f"group={self.group} must divide {meaning}, which is {count} at {tokens} tokens"
         return None
 
+    def obstacle_to_deployment(self, geometry: Geometry) -> str | None:
+        """What suits a prompt of one token suits any."""
+        obstacles = (self.obstacle(shape, Workload(1, 1)) for shape in geometry.attention_layers)
+        if any(obstacles):
+            return f"in transformers, group={self.group} fails at most lengths of prompt on this model"
+        return super().obstacle_to_deployment(geometry)
+
     def alternatives(self) -> list[Backend]:
         groups = sorted(
             {*range(8, 257, 8), 4, 2} - {self.group}, key=lambda size: (abs(size - self.group), size)
@@ -71,6 +78,8 @@ class GroupwiseBackend(Backend):
 
 class GroupwiseLayer(Layer):
     """Stands in front of a transformers `QuantizedLayer`."""
+
+    keeps_new_exact = True
 
     def __init__(self, backend: GroupwiseBackend, shape: LayerShape) -> None:
         super().__init__()
@@ -122,6 +131,19 @@ class GroupwiseLayer(Layer):
                 self._start_with(keys, values, self.cumulative_length + arriving)
         self.cumulative_length += arriving
         return keys, values
+
+    def fill(self, keys: Tensor, values: Tensor) -> None:
+        stock, arriving = self.stock, keys.shape[-2]
+        if not self.is_initialized or arriving >= self.steps_until_flush():
+            self.update(keys, values)
+            return
+        # What their `update` stores, without the dequantized copy that it makes for attention.
+        stock.keys, stock.values = torch.cat([stock.keys, keys], -2), torch.cat([stock.values, values], -2)
+        stock.cumulative_length += arriving
+        self.cumulative_length += arriving
+
+    def exact_tail(self) -> tuple[Tensor, Tensor]:
+        return self.stock.keys, self.stock.values
 
     def _check(self, batch: int, tokens: int) -> None:
         if obstacle := self.backend.obstacle(replace(self.shape, window=None), Workload(batch, tokens)):

@@ -28,7 +28,7 @@ class Sizer:
         self._streams = streams
         alike: dict[tuple[Backend, LayerShape], list[LayerShape]] = defaultdict(list)
         for shape in geometry.attention_layers:
-            alike[spec.for_layer(shape.index), replace(shape, index=0)].append(shape)
+            alike[spec.for_layer(shape.index, geometry), replace(shape, index=0)].append(shape)
         # The searches ask thousands of times, so one layer stands for all that are like it.
         self._kinds = [
             (len(shapes), replace(geometry, attention_layers=(shapes[0],))) for shapes in alike.values()
@@ -48,7 +48,7 @@ class Sizer:
     def terms(self, tokens: int, batch: int) -> Iterator[Term]:
         for count, one in self._kinds:
             shape = one.attention_layers[0]
-            backend = self.spec.for_layer(shape.index)
+            backend = self.spec.for_layer(shape.index, one)
             key_bits, value_bits = backend.stored_bits(self.itemsize)
             yield Term(
                 layers=count,

@@ -124,7 +124,9 @@ def _refusal(spec: CacheSpec, model: ModelFacts) -> str | None:
 def _problem(spec: CacheSpec, model: ModelFacts, workload: Workload) -> str | None:
     if _missing_library(spec):  # check_cache would stop at that
         layers = model.geometry.attention_layers
-        obstacles = (spec.for_layer(shape.index).obstacle(shape, workload) for shape in layers)
+        obstacles = (
+            spec.for_layer(shape.index, model.geometry).obstacle(shape, workload) for shape in layers
+        )
         return next((f"{spec} cannot run here: {found}." for found in obstacles if found), None)
     try:
         check_cache(spec, model.geometry, workload)

@@ -6,18 +6,24 @@ from kvlens.errors import InputError
 from kvlens.runs.sweep import SweepSettings
 from kvlens.runs.sweep.rows import REFERENCE
 
-VLLM_FP8 = "fp8,scales=unit"
+# Of a backend with many forms, an overview takes these. A sweep for its runtime takes them all.
+_OVERVIEW = {
+    "quanto": ["4"],
+    "hqq": ["8", "4"],
+    "llamacpp": ["q8_0", "q5_1", "q4_0"],
+    "vllm": ["fp8_e4m3", "turboquant_4bit_nc"],
+    "mlx": ["8", "4"],
+}
 
 
-def every_cache() -> list[str]:
-    """Every backend at every width. Other libraries' come last: they take longest to load and to fill."""
+def overview() -> list[str]:
+    """Some of every backend. Other libraries' come last: they take longest to load and to fill."""
     specs = [
-        CacheSpec(backend(Bits(width, width)))
+        CacheSpec(backend.from_spec(form))
         for name, backend in BACKENDS.items()
-        for width in sorted(backend.widths, reverse=True)
         if name != REFERENCE
+        for form in _OVERVIEW.get(name) or backend.forms()
     ]
-    specs.append(parse_spec(VLLM_FP8))
     specs.sort(key=lambda spec: (spec.backend.needs_library(), spec.backend.bits.keys >= 16))
     return list(map(str, specs))
 
@@ -42,4 +48,4 @@ def caches_of(settings: SweepSettings) -> list[str]:
         if backend.separate_widths and {key_bits, value_bits} <= {*backend.widths}
     ]
     chosen = [*(str(parse_spec(spec)) for spec in settings.caches), *pairs]
-    return list(dict.fromkeys([REFERENCE, *(chosen or every_cache())]))
+    return list(dict.fromkeys([REFERENCE, *(chosen or overview())]))

@@ -22,7 +22,10 @@ def mean_size(
 ) -> tuple[int, float]:
     """Bytes, and bits per value. Sizes do not depend on the numbers, so one layer of each kind is stepped."""
     shapes = engine.geometry.attention_layers
-    kinds = [(spec.for_layer(shape.index), replace(shape, index=shapes[0].index)) for shape in shapes]
+    kinds = [
+        (spec.for_layer(shape.index, engine.geometry), replace(shape, index=shapes[0].index))
+        for shape in shapes
+    ]
     total = 0
     for kind, count in Counter(kinds).items():
         backend, shape = kind[0], shapes[kinds.index(kind)]
