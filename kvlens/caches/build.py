@@ -30,6 +30,17 @@ from kvlens.errors import InputError
 from kvlens.geometry import Geometry, UnknownCache
 
 
+class _UntracedCache(Cache):
+    """torch.compile goes around its layers, and where it may not, it shows this reason."""
+
+    @torch.compiler.disable(
+        reason="This KV Lens cache runs kernels of its own, so torch.compile cannot trace it with "
+        "fullgraph=True. Leave fullgraph out, or use the cache `full`."
+    )
+    def update(self, *arguments: Any, **options: Any) -> Any:
+        return super().update(*arguments, **options)
+
+
 def make_cache(spec: str | CacheSpec, model: Any, *, reserve_tokens: int = 0) -> Cache:
     """A transformers cache for `model(...)` and `model.generate(...)`.
 
@@ -48,7 +59,8 @@ def make_cache(spec: str | CacheSpec, model: Any, *, reserve_tokens: int = 0) ->
         layer.reserve(shape.tokens_needed(reserve_tokens))
         windowed = layer if shape.window is None else WindowedLayer(layer, shape.window)
         layers[shape.index] = _in_place_of(layers[shape.index], windowed)
-    return Cache(layers=layers)
+    is_traceable = is_bridged is None and spec.backend.requantizes_every is None
+    return (Cache if is_traceable else _UntracedCache)(layers=layers)
 
 
 @torch.no_grad()

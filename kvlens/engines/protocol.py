@@ -58,6 +58,12 @@ class Engine(Protocol):
     def step(self, tokens: Tensor, cache: Cache) -> Tensor:
         """tokens [batch] -> the next logits [batch, vocabulary]."""
 
+    def feed(self, tokens: Tensor, cache: Cache) -> Tensor:
+        """tokens [batch, count] -> the logits after the last [batch, vocabulary]."""
+        for column in tokens.T:
+            logits = self.step(column, cache)
+        return logits
+
     def shares_passes(self) -> bool:
         """Whether `step_together` is quicker than a step for each cache."""
         return False
@@ -114,10 +120,6 @@ class ModelEngine(Engine, Protocol):
     @abstractmethod
     def prepare(self, positions: int) -> None:
         """Build now whatever steps up to this position would build and keep, so that no lane pays for it."""
-
-    @abstractmethod
-    def feed(self, tokens: Tensor, cache: Cache) -> Tensor:
-        """tokens [batch, count] -> the logits after the last [batch, vocabulary]."""
 
     @abstractmethod
     def logits_as_decoded(self, tokens: Tensor, cache: Cache, watch: Watch = ignore) -> Iterator[Tensor]:
