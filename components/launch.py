@@ -23,44 +23,67 @@ from .compare import api
 from .compare import tab as compare
 from .decide import tab as decide
 from .learn import tab as learn
-from .shell import charts, gradio_private, limits, theme, zerogpu
+from .shell import charts, gradio_private, theme, zerogpu
 from .shell.first_script import FirstScript
 from .shell.host import addresses_to_join, is_local, on_space
 from .shell.services import Services
+from .shell.wire import Wire
 
 UPLOAD_SECONDS = 3600
-HANDLERS_AT_ONCE = 8  # they only start work, or draw
+API_SESSIONS = 16  # Gradio keeps a megabyte for each, of which the API needs nothing
 # Gradio would serve any upload to whoever names it. The page needs no file from there.
 _NO_FILES = Route("/gradio_api/file{name:path}", Response(status_code=403))
 
 
-def build(services: Services) -> gr.Blocks:
+def build(services: Services) -> tuple[gr.Blocks, Wire]:
     with gr.Blocks(
         title="KV Lens",
         analytics_enabled=False,
         fill_width=True,
         delete_cache=(UPLOAD_SECONDS, UPLOAD_SECONDS),
-    ) as page:
+    ) as blocks:
         theme.panel(theme.HTML.masthead())
-        with gr.Tabs(elem_id="pages") as pages:
-            with gr.Tab("Compare", id="compare"):
+        with gr.Tabs(elem_id="pages"):
+            with gr.Tab("Compare"):
                 compare.CompareTab(services)
-            with gr.Tab("Learn", id="learn"):
+            with gr.Tab("Learn"):
                 learn.lay_out(services)
-            with gr.Tab("Decide", id="decide"):
+            with gr.Tab("Decide"):
                 decide.lay_out(services)
-        services.links.listen()
         api.lay_out(services)
-        page.load(_first_tab, None, pages, **theme.QUIET)
-        page.unload(services.leave)
-        page.unload(gradio_private.shrink_closed_page)
-    page.queue(default_concurrency_limit=HANDLERS_AT_ONCE)
-    gradio_private.spare_the_processor(page)
-    return page
+        wire = Wire(services)
+        wire.connect(blocks)
+    blocks.queue()
+    gradio_private.spare_the_processor(blocks)
+    return blocks, wire
 
 
-def _first_tab(request: gr.Request) -> object:
-    return gr.update(selected="learn") if "lesson" in request.query_params else gr.skip()
+def serve(services: Services, host: str, port: int | None = None, password: str | None = None) -> gr.Blocks:
+    """Starts the server on a thread of its own."""
+    with _one_torch_thread():
+        blocks, wire = build(services)
+    scripts = theme.static_text("gradio_private.js") + theme.static_text("page.js")
+    blocks.launch(
+        server_name=host,
+        server_port=port,
+        share=False,  # GRADIO_SHARE would open to the world a page that was built for its owner
+        auth=_asking_for(password) if password else None,
+        auth_message="Type any name, and the password that your host gave you.",
+        theme=theme.THEME,
+        css=theme.stylesheet(),
+        app_kwargs={
+            "routes": [charts.PLOTLY_ROUTE, *wire.routes, _NO_FILES],
+            "middleware": [Middleware(FirstScript, scripts)],
+        },
+        max_file_size=services.upload_bytes,
+        state_session_capacity=API_SESSIONS,
+        run_history=False,
+        enable_monitoring=False,
+        footer_links=["api"],
+        ssr_mode=False,
+        prevent_thread_lock=True,
+    )
+    return blocks
 
 
 def launch(
@@ -88,35 +111,14 @@ def launch(
     services = Services(
         local, device, check_engine_name(engine), store=EngineStore(memory_budget), models=_menu(models)
     )
-    with _one_torch_thread():
-        page = build(services)
+    blocks = serve(services, host, port, password)
     gc.freeze()  # or each full collection would go over the libraries, and halt the app for most of a second
-    page.launch(
-        server_name=host,
-        server_port=port,
-        share=False,  # GRADIO_SHARE would open to the world a page that was built for its owner
-        auth=_asking_for(password) if password else None,
-        auth_message="Type any name, and the password that your host gave you.",
-        theme=theme.THEME,
-        css=theme.stylesheet(),
-        app_kwargs={
-            "routes": [charts.PLOTLY_ROUTE, services.feeds.route, _NO_FILES],
-            "middleware": [Middleware(FirstScript, theme.static_text("calm.js"))],
-        },
-        max_file_size=limits.MAX_UPLOAD if local else limits.PUBLIC_UPLOAD,
-        state_session_capacity=limits.MOST_PAGES,
-        run_history=False,
-        enable_monitoring=False,
-        footer_links=["api"],
-        ssr_mode=False,
-        prevent_thread_lock=True,
-    )
     if not local:
         print("* Public mode: visitors get the listed models only, within limits.", flush=True)
-        for address in [] if on_space() else addresses_to_join(host, page.server_port):
+        for address in [] if on_space() else addresses_to_join(host, blocks.server_port):
             print(f"* Others on this network join at {address}", flush=True)
     with suppress(KeyboardInterrupt):
-        page.block_thread()
+        blocks.block_thread()
 
 
 @contextmanager

@@ -1,6 +1,8 @@
 """What is asked of the runner, and what a viewer sees of it."""
 
+import math
 import threading
+import time
 from collections.abc import Callable, Generator, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +35,7 @@ class JobState:
     error: str | None = None
     finished: bool = False
     cancelled: bool = False
+    abandoned: bool = False  # cancelled because its viewer stayed away
     replayed: bool = False  # computed for an identical request, not for this one
     place: int = 0  # in the queue; 0 once it has the turn
 
@@ -44,6 +47,7 @@ class Job:
         self.state = state
         # Called on the compute thread between two snapshots, where no lane is being timed.
         self.between_steps: Callable[[], None] | None = None
+        self.attended_until = math.inf
         self._leave = leave
         self._changed = threading.Condition()
 
@@ -56,6 +60,10 @@ class Job:
     def wait_until_finished(self, timeout: float) -> None:
         with self._changed:
             self._changed.wait_for(lambda: self.state.finished, timeout)
+
+    def attend(self, seconds: float) -> None:
+        """Once this is called, the work goes on only for as long as it is called again in time."""
+        self.attended_until = time.monotonic() + seconds
 
     def cancel(self) -> None:
         """Ends the job at once, with what was measured. Work without a viewer stops at its next report."""

@@ -1,7 +1,8 @@
 """The one compute thread. Only it advances experiments, so that timings and peaks are clean.
 
 Experiments take turns, first come first served. One that outlasts its turn goes to the back of the queue
-at its next yield, so a long one starves nobody and is not starved either.
+at its next yield, so a long one starves nobody and is not starved either. One whose viewers are away pauses
+until they are back, and is stopped after a minute.
 """
 
 import logging
@@ -20,13 +21,18 @@ __all__ = ["Experiment", "Job", "JobState", "Runner", "Task"]
 
 TURN_SECONDS, LONG_TURN_SECONDS = 30.0, 3.0
 MOST_PAUSED = 3  # each keeps its caches while it waits
-MOST_REPLAYS = 16
+MOST_REPLAYS = 16  # of each kind, so that many quick runs do not push out the lessons
+AWAY_SECONDS, AWAY_POLL_SECONDS = 60.0, 0.1
 FIRST_GUESS_SECONDS = 15.0  # of a kind of run that has not been timed yet
 _log = logging.getLogger(__name__)
 
 
 class Cancelled(BaseException):
     """Raised through an experiment by its watch. Not an Exception, so no handler takes it for a fault."""
+
+
+class _Interrupted(BaseException):
+    """Raised likewise through work that has measured nothing yet, and can begin again later."""
 
 
 @dataclass(eq=False)
@@ -44,6 +50,10 @@ class _Work:
     def turn(self) -> float:
         return LONG_TURN_SECONDS if self.long or self.seconds else TURN_SECONDS
 
+    @property
+    def is_unattended(self) -> bool:
+        return bool(self.viewers) and all(job.attended_until < time.monotonic() for job in self.viewers)
+
     def show(self, state: JobState) -> None:
         self.state = state
         for job in self.viewers:
@@ -57,9 +67,10 @@ class Runner:
         self.pauses = True  # whether a run that outlasts its turn gives way
         self._lock = threading.Condition()
         self._queue: list[_Work] = []  # the first has the turn
+        self._parked: list[_Work] = []  # out of the queue while their viewers are away
         self._turn_began = 0.0
         self._abandoned: list[_Work] = []  # paused and without viewers; closed on the compute thread
-        self._replays: dict[Hashable, tuple[float, Run]] = {}
+        self._replays: dict[Hashable, dict[Hashable, tuple[float, Run]]] = {}  # by kind, then identity
         self._usual_seconds: dict[Hashable, float] = {}
         threading.Thread(target=self._serve, name="kvlens-runner", daemon=True).start()
 
@@ -76,13 +87,17 @@ class Runner:
     ) -> Job:
         """Requests with one `identity` are computed once. Those of one `kind` take about as long."""
         with self._lock:
-            made, run = self._replays.get(identity, (-math.inf, None))
+            replays = self._replays.get(kind, {})
+            made, run = replays.get(identity, (-math.inf, None))
             if time.monotonic() - made < self._replay_seconds:
+                replays[identity] = replays.pop(identity)  # the least recently wanted goes first
                 return Job(JobState(run=run, finished=True, replayed=True), lambda job: None)
-            alike = (work for work in self._queue if work.identity == identity and work.viewers)
+            alike = (
+                work for work in self._queue + self._parked if work.identity == identity and work.viewers
+            )
             work = None if identity is None else next(alike, None)
             if work is None:
-                if len(self._queue) >= self._most_queued:
+                if len(self._queue + self._parked) >= self._most_queued:
                     raise InputError(
                         f"The server is busy: its queue of {self._most_queued} runs is full. "
                         "Try again in a minute. Each lesson has a recorded run meanwhile."
@@ -95,16 +110,32 @@ class Runner:
             self._lock.notify()
             return job
 
-    def _leave(self, work: _Work, job: Job) -> None:
+    def _leave(self, work: _Work, job: Job, abandoned: bool = False) -> None:
         with self._lock:
             if job not in work.viewers:
                 return
             work.viewers.remove(job)
-            job.publish(replace(_ended(job.state), cancelled=True))
-            if not work.viewers and work is not self._queue[0]:
-                self._queue.remove(work)
+            job.publish(replace(_ended(job.state), cancelled=True, abandoned=abandoned))
+            if not work.viewers and work not in self._queue[:1]:
+                (self._queue if work in self._queue else self._parked).remove(work)
                 self._abandoned.append(work)
                 self._announce_places()
+                self._lock.notify()
+
+    def _mind_viewers(self) -> None:
+        """Parks the waiting work whose viewers are away, and brings back that whose viewers have returned."""
+        for work in self._queue + self._parked:
+            for job in [job for job in work.viewers if job.attended_until + AWAY_SECONDS < time.monotonic()]:
+                self._leave(work, job, abandoned=True)
+        away = [work for work in self._queue[bool(self._turn_began) :] if work.is_unattended and self.pauses]
+        back = [work for work in self._parked if not work.is_unattended]
+        if away or back:
+            self._queue = [work for work in self._queue + back if work not in away]
+            self._parked = [work for work in self._parked + away if work not in back]
+            self._announce_places()
+        for work in [work for work in self._parked if work.snapshots][:-MOST_PAUSED]:
+            for job in tuple(work.viewers):  # memory is for those who are here
+                self._leave(work, job, abandoned=True)
 
     def _announce_places(self) -> None:
         wait, under_way = 0.0, sum(work.seconds > 0 for work in self._queue)
@@ -123,8 +154,13 @@ class Runner:
             self._take_turn()
 
     def _take_turn(self) -> None:
+        self._close_abandoned()
         with self._lock:
-            self._lock.wait_for(lambda: self._queue)
+            self._mind_viewers()
+            if not self._queue:
+                if not self._abandoned:
+                    self._lock.wait(AWAY_POLL_SECONDS if self._parked else None)
+                return
             work, self._turn_began = self._queue[0], time.monotonic()
             self._announce_places()
         error = None
@@ -136,6 +172,11 @@ class Runner:
                 self._between_steps(work)
                 if snapshot.status == "running" and self._gives_way(work):
                     return
+        except _Interrupted:
+            _close(work)
+            with self._lock:
+                work.snapshots, self._turn_began = None, 0.0
+            return
         except Cancelled:
             pass
         except InputError as refusal:
@@ -149,6 +190,15 @@ class Runner:
 
     def _report(self, work: _Work, event: Progress | Run) -> None:
         with self._lock:
+            self._mind_viewers()
+            # A long call cannot step aside, but it can stand still for as long as nobody else is waiting.
+            while isinstance(event, Progress) and self.pauses and work.is_unattended:
+                if self._queue[1:] or self._abandoned:
+                    if work.state.run is None:
+                        raise _Interrupted
+                    break
+                self._lock.wait(AWAY_POLL_SECONDS)
+                self._mind_viewers()
             if not work.viewers:
                 raise Cancelled
             work.show(JobState(event, work.state.run) if isinstance(event, Progress) else JobState(run=event))
@@ -166,7 +216,8 @@ class Runner:
     def _gives_way(self, work: _Work) -> bool:
         with self._lock:
             spent, others = time.monotonic() - self._turn_began, self._queue[1:]
-            if spent < work.turn or not others or not work.viewers or not self.pauses:
+            is_over = work.is_unattended or (spent >= work.turn and others)
+            if not (is_over and work.viewers and self.pauses):
                 return False
             if sum(other.snapshots is not None for other in others) >= MOST_PAUSED:
                 # No room for another long one to begin, so those that have not go behind this one.
@@ -184,9 +235,11 @@ class Runner:
                 seconds = work.seconds + now - self._turn_began
                 self._usual_seconds[work.kind] = (self._usual_seconds.get(work.kind, seconds) + seconds) / 2
                 if work.identity is not None and self._replay_seconds:
-                    self._replays.pop(work.identity, None)
-                    self._replays[work.identity] = now, run
-                    self._replays = dict(list(self._replays.items())[-MOST_REPLAYS:])
+                    replays = self._replays.get(work.kind, {})
+                    replays.pop(work.identity, None)
+                    self._replays[work.kind] = dict(
+                        [*replays.items(), (work.identity, (now, run))][-MOST_REPLAYS:]
+                    )
             self._queue.remove(work)
             self._turn_began = 0.0
             work.show(replace(_ended(work.state), error=error))
@@ -197,7 +250,7 @@ def _close(work: _Work) -> None:
     try:
         if work.snapshots:
             work.snapshots.close()
-    except (Exception, Cancelled):
+    except (Exception, Cancelled, _Interrupted):
         _log.exception("A run failed while it was closed")
 
 

@@ -36,10 +36,16 @@ def page(browser, address):
     ours = (address, "blob:", "data:")
     page.on("request", lambda request: request.url.startswith(ours) or faults.append(request.url))
     page.goto(address)
+    ready(page)
     page.wait_for_function(f"{POINTS}.filter(Boolean).length === 3")
     yield page
     page.close()
     assert faults == []
+
+
+def ready(page):
+    """Until a page that was just loaded has its settings and results back."""
+    page.wait_for_selector("html[data-ready]")
 
 
 def button(page, name):

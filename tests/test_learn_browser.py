@@ -1,16 +1,16 @@
 import re
 
-import gradio as gr
 import pytest
 from playwright.sync_api import expect
 
-from components.learn.lessons import RECORDED, LessonView, LessonVisit, lesson_task
+from components.learn.lessons import RECORDED, lesson_task
 from components.shell.services import Services
 from kvlens import presets
 from kvlens.errors import InputError
 from kvlens.runner import JobState
 from kvlens.runs import Progress
 from tests.browser import SLOW, button, choose
+from tests.pages import Tab
 
 
 def test_a_lessons_task_is_the_same_for_all_and_keeps_to_the_menu():
@@ -21,17 +21,14 @@ def test_a_lessons_task_is_the_same_for_all_and_keeps_to_the_menu():
 
 
 def test_waiting_or_failing_points_to_the_recorded_run():
-    services = Services(local=False)
-    with gr.Blocks():
-        view = LessonView(services)
-    task, queued = lesson_task(services, "bits"), JobState(Progress("Number 3 in the queue"))
-    for state, had_to_wait, points in [
-        (queued, True, True),
-        (queued, False, False),
-        (JobState(error="No GPU for this run.", finished=True), False, True),
+    tab = Tab("lesson", local=False)
+    for state, points in [
+        (JobState(Progress("Number 3 in the queue"), place=3), True),
+        (JobState(Progress("Starting")), False),
+        (JobState(error="No GPU for this run.", finished=True), True),
     ]:
-        frame = view._draw(LessonVisit(task=task, had_to_wait=had_to_wait), state)
-        assert (RECORDED in frame["lesson-notice"]) == points
+        tab.visit.drawn = state
+        assert (RECORDED in tab.view.notice_for(tab.visit)) == points
 
 
 @pytest.mark.browser
@@ -72,7 +69,7 @@ def test_inside_opens_on_a_recording_and_follows_compare(page, tiny_folder):
     report = page.locator("#inside-report")
     expect(report.locator(".badge")).to_have_text("Recorded run")
     expect(report.locator(".hm image")).to_have_count(6)
-    expect(page.locator("#inside-notice")).to_contain_text("Compare now has another model or prompt")
+    expect(page.locator("#inside-stale")).to_contain_text("Changed since: Model; Prompt text.")
 
     choose(page, "Cache to look into", "packed:2")
     expect(report.locator("h2")).to_have_text("Inside packed:2: layer 1, head 3", **SLOW)

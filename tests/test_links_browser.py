@@ -19,6 +19,7 @@ def make_link(page):
 
 
 def reopen(page, link):
+    page.evaluate("addEventListener('pagehide', () => sessionStorage.clear())")
     page.goto("about:blank")
     page.goto(link)
     expect(page.get_by_text("These settings are ready to run.")).to_be_visible()
@@ -33,11 +34,13 @@ def test_a_link_reproduces_compares_settings_and_keeps_the_prompt_out_of_logs(pa
     page.get_by_label("Seed", exact=True).fill("7")
     link = make_link(page)
     assert urlsplit(link).query == ""
-    assert parse_qs(urlsplit(link).fragment)["cache"] == ["hqq:3", "packed:2,window=8,rotate=off"]
+    assert parse_qs(urlsplit(link).fragment)["caches"] == ["hqq:3", "packed:2,window=8,rotate=off"]
 
     reopen(page, link)
     expect(page.get_by_label("Prompt text")).to_have_value(HOSTILE + " & é #1")
     expect(page.get_by_label("Lane 1 bits")).to_have_value("3 bits")
+    page.get_by_role("button", name="Advanced").click()
+    expect(page.get_by_label("Window")).to_have_value("8")
     assert make_link(page) == link
 
 

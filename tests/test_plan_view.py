@@ -4,19 +4,17 @@ import json
 import threading
 from contextlib import contextmanager
 
-import gradio as gr
 import pytest
 from playwright.sync_api import expect
 
 from benchmarks import tiny
 from components.decide.plan import markup as plan_views
-from components.decide.plan.view import ChosenModels, PlanView
-from components.launch import build
-from components.shell import charts, theme
+from components.launch import serve
 from components.shell.services import Services
 from kvlens.plan.arithmetic import plan
 from kvlens.plan.model import describe_model
 from kvlens.runs.plan import PlanSettings
+from tests.pages import Tab
 
 MARKUP = "<img src=x onerror=alert(1)>"
 LINES = "[...document.querySelectorAll('#plan .plot')].map(plot => plot.data?.length ?? 0).join()"
@@ -27,59 +25,50 @@ def config(**changes):
     return {"model_type": kind, **sizes, **changes}
 
 
-class Form:
-    """The view, with the values that a browser would send for it."""
-
-    def __init__(self, local):
-        self.services = Services(local=local)
-        with gr.Blocks(analytics_enabled=False):
-            self.view = view = PlanView(self.services)
-        self.controls = [view._model, view._caches, *view._fields.values()]
-
-    def updates(self, changes):
-        values = {control: changes.get(control.label, control.value) for control in self.controls}
-        return self.view._update(values | {self.view._visit: ChosenModels()})
-
-    def shown(self, changes):
-        return " ".join(list(self.updates(changes))[-1].values())
+def shown(local, **changes):
+    tab = Tab("plan", local).enter(**changes).finish()
+    return f"{tab.text('notice')} {tab.text('summary')}"
 
 
 def test_only_a_local_app_takes_paths_and_free_hub_ids(tiny_folder):
-    assert f"Will {tiny_folder} fit?" in Form(local=True).shown({"Model to plan for": tiny_folder})
-    public = Form(local=False)
+    assert f"Will {tiny_folder} fit?" in shown(True, model=tiny_folder)
     for model in (tiny_folder, f"{tiny_folder}/config.json", "someone/something"):
-        assert "only the models in its menu" in public.shown({"Model to plan for": model})
-    assert "does not read files" in public.shown(
-        {"Caches to plan": [f"fp8,scales={tiny_folder}/config.json"]}
-    )
-    assert "Will Mixtral-8x7B fit?" in public.shown({"Model to plan for": "Mixtral-8x7B"})
+        assert "only the models in its menu" in shown(False, model=model)
+    assert "does not read files" in shown(False, caches=[f"fp8,scales={tiny_folder}/config.json"])
+    assert "Will Mixtral-8x7B fit?" in shown(False, model="Mixtral-8x7B")
 
 
 def test_settings_are_checked_on_the_server():
-    form = Form(local=False)
     for changes, cause in [
-        ({"Batch": None}, "Batch is empty"),
-        ({"Batch": 10**12}, "batch"),
-        ({"Caches to plan": []}, "Choose from 1 to"),
-        ({"Caches to plan": ["half"] * 50}, "Choose from 1 to"),
-        ({"Memory": MARKUP}, "Cannot read the device memory &#39;&lt;img"),
+        ({"batch": ""}, "Batch: It is empty"),
+        ({"batch": str(10**12)}, "Batch: It should be less"),
+        ({"caches": []}, "Choose from 1 to"),
+        ({"caches": ["half"] * 50}, "Choose from 1 to"),
+        ({"memory": MARKUP}, f"Cannot read the device memory '{MARKUP}"),
     ]:
-        assert cause in form.shown(changes)
+        assert cause in shown(False, **changes)
 
 
 def test_a_new_model_waits_for_a_run_and_a_known_one_does_not():
-    form, release = Form(local=False), threading.Event()
+    waiting, release = Tab("plan", local=False), threading.Event()
 
     def run(watch):
         release.wait(30)
         yield from ()
 
-    form.services.runner.submit(run)
-    waiting = form.updates({"Model to plan for": "Llama-2-7B"})
-    assert "Number 1 in the queue" in next(waiting)[form.view._notice]
-    assert "Will Mistral" in form.shown({"Batch": 2})
+    waiting.services.runner.submit(run)
+    assert "Number 1 in the queue" in waiting.enter(model="Llama-2-7B").text("notice")
+    assert "Will Mistral" in shown(False, batch="2")
     release.set()
-    assert "Will Llama-2-7B fit?" in " ".join(list(waiting)[-1].values())
+    assert "Will Llama-2-7B fit?" in waiting.finish().text("summary")
+
+
+def test_a_refused_config_never_lends_its_name_to_the_plan_before_it():
+    tab = Tab("plan").upload("Open a config.json", "config.json", json.dumps(config())).finish()
+    assert "Will config.json fit?" in tab.text("summary")
+    tab.upload("Open a config.json", "config.json", "{ not JSON").finish().enter(memory="80GB").finish()
+    assert "not valid JSON" in tab.text("notice")
+    assert tab.text("summary") + tab.text("working") == ""
 
 
 def test_a_models_name_is_escaped():
@@ -90,23 +79,14 @@ def test_a_models_name_is_escaped():
 
 @contextmanager
 def visiting(browser, local):
-    app = build(Services(local=local))
-    _, address, _ = app.launch(
-        server_name="127.0.0.1",
-        prevent_thread_lock=True,
-        quiet=True,
-        ssr_mode=False,
-        theme=theme.THEME,
-        css=theme.stylesheet(),
-        app_kwargs={"routes": [charts.PLOTLY_ROUTE]},
-    )
+    app = serve(Services(local=local), "127.0.0.1")
     try:
         with browser.new_page(viewport={"width": 1440, "height": 900}) as page:
             faults = []
             page.set_default_timeout(60_000)
             page.on("pageerror", lambda error: faults.append(error))
             page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-            page.goto(address)
+            page.goto(app.local_url)
             page.get_by_role("tab", name="Decide").click()
             yield page
             assert faults == []

@@ -1,6 +1,5 @@
 """A public server, as its visitors and `gradio_client` meet it."""
 
-import asyncio
 import os
 import pickle
 import socket
@@ -9,17 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
-import gradio as gr
 import httpx
 import pytest
-from gradio.state_holder import StateHolder
 from gradio_client import Client
 from gradio_client.exceptions import AppError
 
 from benchmarks import tiny
 from benchmarks.serving import ROOT, serving
 from components.compare.order import comparison
-from components.launch import build
 from components.shell import host, limits
 from components.shell.services import Services
 from kvlens import presets
@@ -53,6 +49,9 @@ def client(server):
 def test_the_password_guards_the_page_and_the_api(server):
     assert httpx.get(server + "config").status_code == 401
     assert httpx.post(server + "gradio_api/call/compare", json={"data": []}).status_code == 401
+    for route in ("open", "act", "news"):
+        own = httpx.post(f"{server}gradio_api/kvlens/{route}", json={}, headers={"x-kvlens-page": ""})
+        assert own.status_code == 401
     assert httpx.post(server + "login", data={"username": "a", "password": "wrong"}).status_code == 400
 
 
@@ -124,7 +123,7 @@ def test_an_upload_is_never_served_again_and_a_large_one_is_refused(server):
         )
 
 
-def test_a_page_has_a_few_jobs_at_most_and_they_end_when_it_closes(monkeypatch):
+def test_a_page_has_a_few_jobs_at_most(monkeypatch):
     services, page = Services(local=False), SimpleNamespace(session_hash="page")
     monkeypatch.setattr("components.shell.gradio_private.LocalContext.request", {None: page})
     task = comparison(services, services.models[0].id, "Hi", ["half"])
@@ -139,29 +138,9 @@ def test_a_page_has_a_few_jobs_at_most_and_they_end_when_it_closes(monkeypatch):
     jobs = [services.submit(task) for _ in range(limits.PUBLIC_JOBS_A_PAGE)]
     with pytest.raises(InputError, match="at most 3 runs at once"):
         services.submit(task)
-    services.leave(SimpleNamespace(session_hash="another"))
-    assert not any(job.state.finished for job in jobs)
-    services.leave(page)
-    assert all(job.state.cancelled for job in jobs)
-    blocker.cancel()
-
-
-def test_a_closed_page_gives_up_its_copy_of_the_layout_and_keeps_its_runs():
-    page, holder = build(Services(local=False)), StateHolder()
-    holder.set_blocks(page)
-    visit = next(number for number, block in page.blocks.items() if isinstance(block, gr.State))
-    closed, still_open = holder["closed"], holder["open"]
-    closed[visit] = "its run"
-
-    async def close():
-        for event in page.fns.values():
-            if event.targets == [(None, "unload")]:
-                await page.process_api(event, [], closed, gr.Request(session_hash="closed"))
-
-    with ThreadPoolExecutor(1) as pool:  # this thread may have Playwright's event loop
-        pool.submit(asyncio.run, close()).result()
-    assert list(closed.components) == [] and list(still_open.components) != []
-    assert holder["closed"][visit] == "its run"
+    jobs[0].cancel()
+    for job in (services.submit(task), *jobs, blocker):
+        job.cancel()
 
 
 def test_the_address_to_join_is_each_interface_that_others_can_reach(monkeypatch):

@@ -3,15 +3,12 @@
 import json
 import pickle
 
-import gradio as gr
 import pytest
 import torch
 
 from benchmarks.tiny import SMOLLM, byte_tokenizer
-from components.decide.recall import RecallView
-from components.shell.services import Services
 from kvlens import InputError, make_cache
-from kvlens.caches.llamacpp import BlockStore
+from kvlens.caches.formats import CodedStore
 from kvlens.engines import EngineStore
 from kvlens.experiments.recall import experiment as recalling
 from kvlens.experiments.recall.report import report
@@ -21,6 +18,7 @@ from kvlens.report.document import Chart, Table
 from kvlens.runs import load_run
 from kvlens.runs.recall import Answer, RecallSettings
 from tests.helpers import generate
+from tests.pages import Tab
 
 CACHES = ["quanto:2", "packed:2"]
 
@@ -108,7 +106,7 @@ def test_the_models_own_misses_are_not_blamed_on_the_cache(run):
 
 
 def test_a_cache_that_fails_says_so_and_the_others_go_on(store, tiny_folder, monkeypatch):
-    monkeypatch.setattr(BlockStore, "read", lambda _: 1 / 0)
+    monkeypatch.setattr(CodedStore, "read", lambda _: 1 / 0)
     run = last_run(store, tiny_folder, caches=["llamacpp:4", "half"], depths=[50])
     assert run.status == "done"
     assert "division by zero" in run.caches[0].error
@@ -145,14 +143,10 @@ def test_the_command(cli, tiny_folder, tmp_path):
 
 
 def test_a_public_server_caps_the_work():
-    with gr.Blocks(analytics_enabled=False):
-        view = RecallView(Services(local=False))
-    controls = (view.model.control, view.caches, view.lengths, view.depths, view.texts, view.seed)
-    values = {control: control.value for control in controls}
-    assert view.order(values).settings.texts == 2
-    for change in ({view.lengths: "4096"}, {view.texts: 3}, {view.caches: ["half"] * 5}):
+    assert Tab("recall", local=False).order().settings.texts == 2
+    for change in ({"lengths": "4096"}, {"texts": "3"}, {"caches": ["half"] * 5}):
         with pytest.raises(InputError, match="at most"):
-            view.order(values | change)
+            Tab("recall", local=False).order(**change)
 
 
 @pytest.mark.real_model

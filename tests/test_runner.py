@@ -4,7 +4,7 @@ import time
 import pytest
 
 from kvlens.errors import InputError
-from kvlens.runner import MOST_PAUSED, Runner
+from kvlens.runner import MOST_PAUSED, MOST_REPLAYS, Runner
 from kvlens.runs import Progress
 from tests.sample_run import sample_run
 
@@ -239,3 +239,62 @@ def test_only_a_few_long_runs_hold_memory_at_once_and_a_paused_one_is_freed(endl
     until(runner.submit(finishes))
     assert len(endless.open) == 1
     sweeps[-1].cancel()
+
+
+def until_still(job):
+    """The state at which a job has stopped changing."""
+    state = job.state
+    while (later := job.wait(state, 0.3)) is not state:
+        state = later
+    return state
+
+
+def test_a_run_pauses_while_its_viewer_is_away_and_goes_on_where_it_was(endless):
+    runner = Runner()
+    job = started(runner.submit(endless))
+    job.attend(0)
+    assert until(runner.submit(finishes)).run == DONE  # long before its turn would have ended
+    paused, [watch] = until_still(job), endless.open
+    assert not paused.finished and not runner.is_busy
+    job.attend(PATIENCE)
+    until(job, lambda state: state.run is not paused.run)
+    assert endless.open == [watch]
+    job.cancel()
+
+
+def test_a_run_whose_viewer_stays_away_gives_up_its_memory_and_keeps_its_results(monkeypatch):
+    monkeypatch.setattr("kvlens.runner.AWAY_SECONDS", 0.3)
+    gate = Gate()
+    job = started(Runner().submit(gate))
+    job.attend(0)
+    assert gate.closed.wait(PATIENCE)
+    assert (job.state.abandoned, job.state.run) == (True, RUNNING.stopped())
+
+
+def test_a_long_call_stands_still_without_its_viewer_and_begins_again_if_another_needed_the_processor():
+    runner, release, starts = Runner(), threading.Event(), []
+
+    def experiment(watch):
+        starts.append(watch)
+        while not release.wait(0.001):
+            watch(Progress("Prefill"))
+        yield DONE
+
+    job = runner.submit(experiment)
+    until(job, lambda state: state.progress == Progress("Prefill"))
+    job.attend(0)
+    until_still(job)
+    assert len(starts) == 1
+    assert until(runner.submit(finishes)).run == DONE
+    release.set()
+    job.attend(PATIENCE)
+    assert (until(job).run, len(starts)) == (DONE, 2)
+
+
+def test_many_runs_of_one_kind_do_not_push_out_anothers_replays():
+    runner = Runner(replay_seconds=600)
+    until(runner.submit(finishes, "lesson", kind="compare"))
+    for look in range(MOST_REPLAYS + 1):
+        until(runner.submit(finishes, look, kind="inside"))
+    assert runner.submit(finishes, "lesson", kind="compare").state.replayed
+    assert not until(runner.submit(finishes, 0, kind="inside")).replayed

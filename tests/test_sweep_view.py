@@ -1,55 +1,37 @@
 """The Sweep view: its public limits, and a visit in a browser."""
 
-import gradio as gr
 import pytest
 from playwright.sync_api import expect
 
-from components.decide.sweep import SweepView
-from components.shell.services import Services
 from kvlens.errors import InputError
 from tests.browser import SLOW, button
+from tests.pages import Tab
 
 PLOT = "document.querySelector('#sweep-report .drawing')"
 
 
-@pytest.fixture(scope="module")
-def public():
-    with gr.Blocks():
-        return SweepView(Services(local=False))
-
-
-def order(view, upload=None, **changes):
-    controls = {name: part for name, part in vars(view).items() if isinstance(part, gr.components.Component)}
-    values = {part: changes.get(name[1:], part.value) for name, part in controls.items()}
-    values |= dict.fromkeys(view._own.inputs) | {view._own.upload: upload}
-    return view._order(values | {view._model.control: view._model.control.value})
-
-
-def test_two_visitors_can_upload_one_handout_and_neither_run_is_shared_or_kept(public, tmp_path):
-    path = tmp_path / "handout.txt"  # Gradio gives equal uploads one path
-    path.write_text("A secret.\nAnother.")
-    upload, again = (public._own._read(str(path), "")[public._own.upload] for _ in range(2))
-    assert upload == again
-    task = order(public, upload=upload, count=None)
+def test_a_visitors_upload_is_neither_shared_nor_kept():
+    tab = Tab("sweep", local=False).upload("Upload a prompt set", "handout.txt", "A secret.\nAnother.")
+    task = tab.order(count="")
     assert (task.settings.prompts, task.settings.count) == (["A secret.", "Another."], 8)
-    assert task.settings.cells is None and not task.shared and order(public).shared
+    assert task.settings.cells is None and not task.shared and Tab("sweep", local=False).order().shared
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"count": 17}, "16 prompts"),
-        ({"count": 12}, "100,000 tokens"),
-        ({"prompt_tokens": 2000}, "1,024 prefilled"),
-        ({"scored_tokens": 300}, "256 scored"),
+        ({"count": "17"}, "16 prompts"),
+        ({"count": "12"}, "100,000 tokens"),
+        ({"prompt_tokens": "2000"}, "1,024 prefilled"),
+        ({"scored_tokens": "300"}, "256 scored"),
         ({"caches": ["hqq:4,residual=1"]}, "residual of at least 32"),
         ({"caches": ["half"] * 41}, "40 caches"),
         ({"caches": ["fp8,scales=scales.json"]}, "does not read files"),
     ],
 )
-def test_public_limits(public, changes, message):
+def test_public_limits(changes, message):
     with pytest.raises(InputError, match=message):
-        order(public, **changes)
+        Tab("sweep", local=False).order(**changes)
 
 
 @pytest.mark.browser

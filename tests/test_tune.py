@@ -5,14 +5,11 @@ import pickle
 from itertools import product
 from statistics import fmean
 
-import gradio as gr
 import numpy as np
 import pytest
 import torch
 
 from benchmarks import tiny
-from components.decide.tune import TuneView
-from components.shell.services import Services
 from kvlens import InputError, cache_bytes, make_cache, parse_spec
 from kvlens.caches import predict_bytes
 from kvlens.caches.feeding import call_model
@@ -29,6 +26,7 @@ from kvlens.measure.scoring import read_reference, score
 from kvlens.report import markup
 from kvlens.runs import ignore, load_run
 from kvlens.runs.tune import Sensitivity, TextScore, TuneSettings
+from tests.pages import Tab
 
 PACKED = parse_spec("packed:4").backend
 SHORT = {"texts": 4, "prompt_tokens": 160, "scored_tokens": 24}
@@ -260,15 +258,11 @@ def test_the_command(cli, tiny_folder, tmp_path):
 
 
 def test_a_public_server_caps_the_work():
-    with gr.Blocks(analytics_enabled=False):
-        view = TuneView(Services(local=False))
-    controls = (view.model.control, view.goal, view.amount, *view.own.inputs, *view.counts.values())
-    values = {control: control.value for control in controls}
-    assert view.order(values).settings.like == "packed:3"
-    assert view.order(values | {view.goal: "memory", view.amount: "2MiB"}).settings.memory == 2**21
-    for change in ({view.counts["texts"]: 13}, {view.amount: "fp8,scales=a.json"}, {view.goal: "model"}):
+    assert Tab("tune", local=False).order().settings.like == "packed:3"
+    assert Tab("tune", local=False).order(goal="memory", amount="2MiB").settings.memory == 2**21
+    for change in ({"texts": "13"}, {"amount": "fp8,scales=a.json"}, {"goal": "model"}):
         with pytest.raises(InputError):
-            view.order(values | change)
+            Tab("tune", local=False).order(**change)
 
 
 @pytest.mark.browser

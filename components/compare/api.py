@@ -12,7 +12,7 @@ from kvlens.runner import JobState
 from kvlens.runs import CompareRun
 
 from ..shell.services import Services
-from ..shell.streaming import until_next_poll
+from ..shell.wire import until_next_poll
 from .order import comparison
 
 UPDATE_SECONDS = 1.0  # an update is also where Gradio notices that the caller has left
@@ -29,12 +29,19 @@ def lay_out(services: Services) -> None:
         ignore_eos: bool = False,
         temperature: float = 0.0,
         seed: int = 0,
+        timing: str = "sampled",
     ) -> AsyncIterator[dict[str, Any]]:
         """Writes from a prompt or a preset with the full-precision cache and with each given cache.
 
         Updates hold the stage and the texts so far. The last is the run, as `kvlens compare --json` has it.
         """
-        options = {"raw": raw, "ignore_eos": ignore_eos, "temperature": temperature, "seed": seed}
+        options: dict[str, Any] = {
+            "raw": raw,
+            "ignore_eos": ignore_eos,
+            "temperature": temperature,
+            "seed": seed,
+        }
+        options["timing"] = timing
         try:
             if bool(prompt) == bool(preset):
                 raise InputError("Give either a prompt or a preset.")

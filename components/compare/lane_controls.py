@@ -1,5 +1,6 @@
 """The controls that make one cache spec. Every menu follows from the backend registry."""
 
+import re
 from functools import cache
 from typing import Any
 
@@ -10,14 +11,22 @@ from kvlens.caches.registry import LANES
 from kvlens.caches.spec import parse_lane
 from kvlens.errors import InputError
 
-from ..shell.theme import HTML, QUIET, panel, template
-from ..shell.values import Values
+from ..shell.form import Values
+from ..shell.page import Visit
+from ..shell.theme import HTML, live_panel, panel, template
+from ..shell.view import Looks, View
 
 OFF = "none"
 DEFAULT = "default"  # leaves an option out of the spec, since its default may depend on the width
 _NUMBERS = {"group": "Group", "residual": "Residual", "window": "Window", "sinks": "Sinks"}
-_HTML = template("lanes")
 _MENUS = {"axis_key": "Key axis", "axis_value": "Value axis"}
+_NO_OPTIONS = (
+    dict.fromkeys([*_NUMBERS, "more"], "")
+    | dict.fromkeys([*_MENUS, "value_bits"], DEFAULT)
+    | {"calibrated": False}
+)
+_OPTION = re.compile(r'(?:"[^"]*"|[^,])+')
+_HTML = template("lanes")
 
 
 @cache
@@ -39,149 +48,158 @@ def unavailable_backends() -> str:
 
 
 class LaneControls:
-    def __init__(self, position: int, backend: str, bits: int | None = None, local: bool = True) -> None:
+    """Its fields are named `lane1_backend`, `lane1_group` and so on."""
+
+    def __init__(self, view: View, position: int, first: str) -> None:
         """Lays out the backend and the width; `lay_out_options` does the rest, under Advanced."""
-        self.position = position
-        self._offered = _offered_lanes() if local else offered_backends()
-        self._first = backend if backend in _offered_lanes() else OFF
+        self.position, self._view, self._form = position, view, view.form
+        offered = _offered_lanes() if view.services.local else offered_backends()
+        self._first = _parts_of(first if first.partition(":")[0] in offered else OFF)
+        self._controls: dict[str, Any] = {}
+        menu: dict[str, Any] = {"show_label": False, "filterable": False, "min_width": 80}
         with gr.Row(elem_classes="lane-row"):
             panel(HTML.swatch(position), elem_classes="lane-swatch")
-            self.backend = gr.Dropdown(
-                [OFF, *self._offered],
-                value=self._first,
-                label=f"Lane {position} backend",
-                show_label=False,
-                filterable=False,
-                min_width=80,
-                scale=3,
-            )
-            self.bits = gr.Dropdown(
-                label=f"Lane {position} bits",
-                show_label=False,
-                filterable=False,
-                min_width=80,
-                scale=2,
-                **_bits_menu(self._first, bits),
-            )
+            choices = [OFF, *offered]
+            self._add("backend", gr.Dropdown, f"Lane {position} backend", choices=choices, scale=3, **menu)
+            self._add("bits", gr.Dropdown, f"Lane {position} bits", scale=2, **menu)
 
     def lay_out_options(self) -> None:
-        shown = self._options(self._first)
-        with gr.Column(elem_classes="lane-options", min_width=0, **shown["box"]) as box:
-            self._parts: dict[str, Any] = {"box": box, "heading": panel(**shown["heading"])}
+        backend = self._first["backend"]
+        with gr.Column(elem_classes="lane-options", min_width=0, **_looks(backend)["box"]) as box:
+            self._controls["box"] = box
+            live_panel(self._name("summary"), self._summary(backend))
             with gr.Row():
-                for name, label in _NUMBERS.items():
-                    self._parts[name] = gr.Textbox(label=label, max_lines=1, min_width=110, **shown[name])
-                for name, label in (_MENUS | {"value_bits": "Value bits"}).items():
-                    self._parts[name] = gr.Dropdown(
-                        label=label, filterable=False, min_width=110, **shown[name]
-                    )
-            self._parts["more"] = gr.Textbox(
-                label=f"More options for lane {self.position}", max_lines=1, **shown["more"]
-            )
-            self.calibrated = self._parts["calibrated"] = gr.Checkbox(
-                label="Use calibrated scales", **shown["calibrated"]
-            )
-        self.backend.input(self._follow_backend, [self.backend, self.bits], self.outputs[1:], **QUIET)
+                for part, label in _NUMBERS.items():
+                    self._add(part, gr.Textbox, label, max_lines=1, min_width=110)
+                for part, label in (_MENUS | {"value_bits": "Value bits"}).items():
+                    self._add(part, gr.Dropdown, label, filterable=False, min_width=110)
+            self._add("more", gr.Textbox, f"More options for lane {self.position}", max_lines=1)
+            self._add("calibrated", gr.Checkbox, "Use calibrated scales")
 
-    @property
-    def outputs(self) -> list[Any]:
-        return [self.backend, self.bits, *self._parts.values()]
+    def _add(self, part: str, kind: type, label: str, **options: Any) -> None:
+        options |= _looks(self._first["backend"]).get(part, {})
+        self._controls[part] = control = kind(value=self._first[part], label=label, **options)
+        title = label if str(self.position) in label else f"{label} of lane {self.position}"
+        self._form.add(self._name(part), control, title, open_ended=part != "backend")
 
-    def show(self, spec: str, calibrated: bool = False) -> dict[Any, Any]:
-        """Updates that set the controls to a spec that has been checked, or to OFF."""
-        head, _, options = spec.partition(",")
-        name = head.partition(":")[0]
-        bits = None if spec == OFF else parse_lane(spec).backend.bits
-        if name not in (OFF, *self._offered):
-            raise InputError(f"A lane cannot be {name} here.")
-        shown = self._options(name)
-        shown["more"]["value"], shown["calibrated"]["value"] = options, calibrated
-        if bits and bits.keys != bits.values:
-            shown["value_bits"]["value"] = str(bits.values)
-        updates = [{"value": name}, _bits_menu(name, bits.keys if bits else None)]
-        updates += [shown[part] for part in self._parts]
-        return {control: gr.update(**update) for control, update in zip(self.outputs, updates, strict=True)}
+    def _name(self, part: str) -> str:
+        return f"lane{self.position}_{part}"
 
-    @property
-    def inputs(self) -> set[Any]:
-        fields = (part for name, part in self._parts.items() if name not in ("box", "heading"))
-        return {self.backend, self.bits, *fields}
+    def _summary(self, backend: str) -> str:
+        return _HTML.summary(self.position, backend, LANES.get(backend))
+
+    def backend(self, values: Values) -> str:
+        return values[self._name("backend")] or OFF
+
+    def looks(self, values: Values) -> Looks:
+        return {self._controls[part]: look for part, look in _looks(self.backend(values)).items()}
+
+    def describe(self, visit: Visit) -> None:
+        visit.page.show({self._name("summary"): self._summary(self.backend(visit.values))})
+
+    def follow(self, visit: Visit, name: str) -> None:
+        """Another backend keeps the width where it has it, so that the two are compared like for like."""
+        if name == self._name("backend"):
+            backend, bits = LANES.get(visit.values[name]), visit.values[self._name("bits")]
+            widths = backend.widths if backend else ()
+            parts = _NO_OPTIONS | {"bits": bits if bits in widths else next(iter(widths), None)}
+            visit.set({self._name(part): value for part, value in parts.items()})
+
+    def values_for(self, spec: str, calibrated: bool = False) -> Values:
+        parts = _parts_of(spec) | {"calibrated": calibrated}
+        return {self._name(part): value for part, value in parts.items()}
+
+    def saved_values(self, spec: str | None) -> Values:
+        try:
+            return self.values_for(spec or OFF)
+        except InputError:
+            return {self._name("backend"): spec}
 
     def spec(self, values: Values) -> str | None:
-        """As the visitor set it, and not yet checked. None when the lane is off."""
-        backend, bits = values[self.backend], values[self.bits]
-        if backend not in LANES:
+        """None when the lane is off. A spec that will not do is blamed on the control that spoils it."""
+        if (name := self.backend(values)) == OFF:
             return None
-        chosen = {name: str(values[self._parts[name]] or "").strip() for name in (*_NUMBERS, *_MENUS, "more")}
-        value_bits = values[self._parts["value_bits"]]
-        if LANES[backend].separate_widths and value_bits not in (None, DEFAULT):
-            bits = f"k{bits}v{value_bits}"
-        options = [
-            f"{name}={chosen[name]}"
-            for name in LANES[backend].options()
-            if chosen.get(name, "") not in ("", DEFAULT)
-        ]
-        head = f"{backend}:{bits}" if bits else backend
-        return ",".join(part for part in (head, *options, chosen["more"].strip(", ")) if part)
+        self._form.read(self._name("backend"), values)
+        typed = {part: str(values[self._name(part)] or "").strip() for part in ("bits", *_NO_OPTIONS)}
+        bits, backend = typed["bits"], LANES[name]
+        if backend.separate_widths and typed["value_bits"] not in ("", DEFAULT):
+            bits = f"k{bits}v{typed['value_bits']}"
+        pieces = {"bits": f"{name}:{bits}" if bits else name}
+        own = [part for part in (*_NUMBERS, *_MENUS) if part in backend.options()]
+        pieces |= {part: f"{part}={typed[part]}" for part in own if typed[part] not in ("", DEFAULT)}
+        if more := typed["more"].strip(", "):
+            pieces["more"] = more
+        try:
+            return self._view.services.allowed_lane(",".join(pieces.values()))
+        except InputError as error:
+            culprit = next(
+                part for count, part in enumerate(pieces, 1) if self._fails([*pieces.values()][:count])
+            )
+            raise self._form.error(self._name(culprit), str(error)) from None
+
+    def _fails(self, pieces: list[str]) -> bool:
+        try:
+            self._view.services.allowed_lane(",".join(pieces))
+        except InputError:
+            return True
+        return False
 
     def wants_calibration(self, values: Values) -> bool:
-        return bool(values[self.calibrated]) and takes_scales(values[self.backend])
-
-    def _follow_backend(self, backend: str, bits: int | None) -> list[dict[str, Any]]:
-        shown = self._options(backend)
-        return [gr.update(**_bits_menu(backend, bits)), *(gr.update(**shown[name]) for name in self._parts)]
-
-    def _options(self, name: str) -> dict[str, dict[str, Any]]:
-        """How each of the Advanced controls looks for this backend."""
-        backend = LANES.get(name)
-        options = backend.options() if backend else {}
-        others = [f"{option}=" for option in options if option not in _NUMBERS | _MENUS]
-        widths = sorted(backend.widths, reverse=True) if backend else []
-        shown: dict[str, dict[str, Any]] = {
-            "box": {"visible": backend is not None},
-            "heading": {"value": _HTML.summary(self.position, name, backend)},
-            "more": {
-                "value": "",
-                "visible": backend is not None and not backend.runtime,
-                "placeholder": ", ".join([*others, "blocklist=0+1"]),
-            },
-            "calibrated": {"visible": takes_scales(name)},
-            "value_bits": {
-                "choices": [("as keys", DEFAULT), *((_width(bits), str(bits)) for bits in widths)],
-                "value": DEFAULT,
-                "visible": backend is not None and backend.separate_widths,
-            },
-        }
-        for key in _NUMBERS:
-            option = options.get(key)
-            shown[key] = {
-                "value": "",
-                "visible": key in options,
-                "placeholder": option and str(option.default),
-            }
-        for key in _MENUS:
-            choices = (options[key].choices or ()) if key in options else ()
-            shown[key] = {
-                "value": DEFAULT,
-                "visible": key in options,
-                "choices": [DEFAULT, *map(str, choices)],
-            }
-        return shown
+        return values[self._name("calibrated")] and takes_scales(self.backend(values))
 
 
 def takes_scales(name: str) -> bool:
     return name in BACKENDS and "scales" in BACKENDS[name].options()
 
 
+def _parts_of(spec: str) -> dict[str, Any]:
+    """A spec, with each option in its own control if it has one."""
+    if spec == OFF:
+        return _NO_OPTIONS | {"backend": OFF, "bits": None}
+    lane = parse_lane(spec)
+    keys, values = lane.backend.bits
+    parts = _NO_OPTIONS | {"backend": lane.backend.name, "bits": keys}
+    if keys != values:
+        parts["value_bits"] = str(values)
+    others = []
+    for option in _OPTION.findall(str(lane))[1:]:
+        name, _, value = option.partition("=")
+        if name in _NUMBERS | _MENUS:
+            parts[name] = value
+        else:
+            others.append(option)
+    return parts | {"more": ",".join(others)}
+
+
+def _looks(name: str) -> dict[str, dict[str, Any]]:
+    """How each control looks for this backend."""
+    backend = LANES.get(name)
+    options = backend.options() if backend else {}
+    others = [f"{option}=" for option in options if option not in _NUMBERS | _MENUS]
+    widths = [(_width(bits), bits) for bits in sorted(backend.widths if backend else (), reverse=True)]
+    looks: dict[str, dict[str, Any]] = {
+        "bits": {"choices": widths, "interactive": len(widths) > 1},
+        "box": {"visible": backend is not None},
+        "more": {
+            "visible": backend is not None and not backend.runtime,
+            "placeholder": ", ".join([*others, "blocklist=0+1"]),
+        },
+        "calibrated": {"visible": takes_scales(name)},
+        "value_bits": {
+            "choices": [("as keys", DEFAULT), *((label, str(bits)) for label, bits in widths)],
+            "visible": backend is not None and backend.separate_widths,
+        },
+    }
+    for part in _NUMBERS:
+        looks[part] = {
+            "visible": part in options,
+            "placeholder": str(options[part].default) if part in options else "",
+        }
+    for part in _MENUS:
+        choices = [DEFAULT, *map(str, (options[part].choices or ()) if part in options else ())]
+        looks[part] = {"visible": part in options, "choices": [(choice, choice) for choice in choices]}
+    return looks
+
+
 def _width(bits: int) -> str:
     return "1 bit" if bits == 1 else f"{bits} bits"
-
-
-def _bits_menu(name: str, wanted: int | None) -> dict[str, Any]:
-    """Keeps the width where the backend has it, so that two backends are compared like for like."""
-    widths = LANES[name].widths if name in LANES else ()
-    return {
-        "choices": [(_width(bits), bits) for bits in sorted(widths, reverse=True)],
-        "value": wanted if wanted in widths else next(iter(widths), None),
-        "interactive": len(widths) > 1,
-    }

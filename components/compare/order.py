@@ -29,8 +29,7 @@ def comparison(services: Services, model: str, prompt: str, caches: Sequence[str
         "caches": [services.allowed_lane(spec) for spec in caches],
         "preset": preset and preset.name,
         "expected_answer": preset and preset.answer,
-        "device": services.device,
-        "engine": services.engine,
+        **services.machine,
     }
     try:
         settings = CalibratedComparison.model_validate(options | fields)

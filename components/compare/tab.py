@@ -1,81 +1,156 @@
-"""The Compare tab: what happens when its buttons are pressed."""
+"""The Compare tab."""
 
-import time
+from collections.abc import Mapping
+from itertools import zip_longest
 from typing import Any
 
 import gradio as gr
 
 from kvlens import presets
 from kvlens.calibration.maxima import keep_shipped_scales
-from kvlens.runner import JobState, Task
+from kvlens.errors import InputError
+from kvlens.experiments.compare import figures
+from kvlens.runner import Task
 from kvlens.runs import CompareRun, ModelSettings, Run, load_run
 
-from ..shell import notices
-from ..shell.job_view import JobView, Updates, Visit
+from ..shell import charts, limits, notices
+from ..shell.form import Values
+from ..shell.job_view import RECORDED, JobView
+from ..shell.page import Frame, Result, Visit
 from ..shell.services import Services
-from ..shell.streaming import Frame
-from ..shell.theme import QUIET
-from ..shell.values import Values
+from ..shell.theme import live_panel, static_text
+from ..shell.view import Looks
 from . import views
 from .form import CompareForm
-from .results import chart_frame, lay_out_results, text_frame, whole_frame
-
-CHART_SECONDS = 4.0  # charts are dear to draw, and a verdict that changed faster could not be read
 
 
 class CompareTab(JobView):
     def __init__(self, services: Services) -> None:
-        super().__init__(services, ("compare",))
-        self._recorded = load_run(presets.recorded_run_path())
+        super().__init__(services, "compare", prefix="")
+        self._controls = CompareForm(self)
+        self.actions["inspect"] = self._inspect
         with gr.Row(elem_id="compare"):
-            with gr.Column(elem_id="controls", min_width=0):
-                form = self._form = services.page = CompareForm(services, self)
+            with gr.Column(elem_id="controls", elem_classes="controls", min_width=0):
+                self._controls.lay_out_main()
+                self.lay_out_actions()
+                with gr.Accordion("Advanced", open=False, elem_classes="advanced"):
+                    self._controls.lay_out_advanced()
+                    self.idle_only.append(self.button("Calibrate FP8 scales", self._calibrate, size="md"))
             with gr.Column(elem_id="results", min_width=0):
-                self.panels = lay_out_results(self._shown(Visit()), "Recorded run", self.lay_out_files)
-        self.connect(form.inputs, form.order)
-        self.starts_on(form.calibrate, form.inputs, self._calibration)
-        lanes = [control for lane in form.lanes for control in lane.outputs]
-        self.ended.then(self._use_scales, form.inputs | {self.visit}, [self.notice, *lanes], **QUIET)
-        self.panels["shaded"].click(
-            self._inspect, self.visit, self.panels["detail"], trigger_mode="always_last", **QUIET
-        )
-        services.links.offer("compare", form.linking, self.link, self._link_line, self.notice)
+                self.recorded = self.result_of(load_run(presets.recorded_run_path()), RECORDED)
+                self._lay_out_results(self.draw(self.recorded))
 
-    def _draw(self, visit: Visit, state: JobState) -> Frame:
-        frame = {"notice": notices.for_job(state, state.progress)}
-        if not isinstance(run := state.run, CompareRun):
-            return frame
-        is_first, visit.run, origin = not visit.report_due, run, notices.origin(state)
-        if time.monotonic() < visit.report_due and not state.finished:
-            return frame | text_frame(run, origin)
-        visit.report_due = time.monotonic() + CHART_SECONDS
-        return frame | (whole_frame if is_first or state.finished else chart_frame)(run, origin)
+    def _lay_out_results(self, first: Frame) -> None:
+        def place(name: str, script: str = "") -> gr.HTML:
+            return live_panel(name, first[name], script and static_text(script))
 
-    def _draw_saved(self, run: Run) -> Frame:
-        return whole_frame(self._shown(Visit(run)), "Saved run")
+        self.line("stale")
+        with gr.Column(elem_id="texts", min_width=0):
+            place("caption")
+            with gr.Tabs(elem_classes="views"):
+                with gr.Tab("Side by side"):
+                    place("columns")
+                with gr.Tab("Token by token"), gr.Row(elem_classes="inspector"):
+                    self._detail = place("detail")
+                    place("shaded", "tokens.js")
+        place("verdicts")
+        charts.chart_row("charts", figures.HEADINGS, first["charts"], static_text("divergence_click.js"))
+        self.lay_out_files()
+        place("stats")
+        place("snippets", "copy.js")
 
-    def _shown(self, visit: Visit) -> CompareRun:
-        run = visit.run or self._recorded
-        assert isinstance(run, CompareRun)
-        return run
+    # The controls
 
-    def _calibration(self, values: Values) -> Task:
-        device, engine = self.services.device, self.services.engine
-        order = ModelSettings(model=self._form.model(values), device=device, engine=engine)
-        return Task(keep_shipped_scales, order, shared=True)
+    def order(self, visit: Visit) -> Task:
+        return self._controls.order(visit.values)
 
-    def _use_scales(self, values: Values) -> Any:
-        visit = values[self.visit]
-        state = visit.feed and visit.feed.job.state
-        if not state or state.error or state.cancelled or state.run:
-            return gr.skip()
-        lane = self._form.lane_for_scales(values)
-        done = notices.note(f"Calibrated. Lane {lane.position} is fp8 with the measured scales: press Run.")
-        return {self.notice: done} | lane.show("fp8", calibrated=True)
+    def follow(self, visit: Visit, name: str) -> None:
+        self._controls.follow(visit, name)
 
-    def _buttons(self, busy: bool) -> Updates:
-        return super()._buttons(busy) | {self._form.calibrate: gr.update(interactive=not busy)}
+    def changed(self, visit: Visit, names: list[str]) -> None:
+        self._controls.changed(visit, names)
+        super().changed(visit, names)
 
-    def _inspect(self, visit: Visit, event: gr.EventData) -> str:
-        position, index = getattr(event, "lane", None), getattr(event, "index", None)
-        return views.token_detail(self._shown(visit), position, index)
+    def looks(self, visit: Visit) -> Looks:
+        looks = super().looks(visit)
+        for lane in self._controls.lanes:
+            looks |= lane.looks(visit.values)
+        return looks
+
+    def linked(self, visit: Visit) -> dict[str, Any]:
+        return self._controls.linked(visit.values)
+
+    def values_for(self, settings: Mapping[str, Any]) -> Values:
+        if len(specs := settings.get("caches", [])) > limits.MAX_LANES:
+            raise InputError(f"Compare has {limits.MAX_LANES} lanes, and it names {len(specs)} caches.")
+        return self._controls.values_for(settings)
+
+    def result_of(self, run: Run, origin: str) -> Result:
+        """A run from the command line may have more lanes than the controls, or others. A lane's menu is
+        then asked for what it does not offer, and so is reported as not restored."""
+        specs, lanes = _comparison(run).settings.caches, self._controls.lanes
+        values = self.form.defaults | self._controls.values_for(dict(run.settings) | {"caches": []})
+        specs = [*specs[: len(lanes) - 1], " and ".join(specs[len(lanes) - 1 :])]
+        for lane, spec in zip_longest(lanes, specs):
+            values |= lane.saved_values(spec)
+        return Result(run, values, origin)
+
+    def _calibrate(self, visit: Visit) -> None:
+        order = self.form.settings(ModelSettings, visit.values, **self.services.machine)
+        self.start(visit, Task(keep_shipped_scales, order, shared=True))
+
+    def ended(self, visit: Visit) -> None:
+        state = visit.drawn
+        if state and not (state.error or state.cancelled or state.run):
+            lane = self._controls.lane_for_scales(visit.values)
+            visit.set(lane.values_for("fp8", calibrated=True))
+            done = f"Calibrated. Lane {lane.position} is fp8 with the measured scales: press Run."
+            self.show(visit, notice=notices.note(done))
+
+    # The result
+
+    def draw_quickly(self, result: Result) -> Frame:
+        run = _comparison(result.run)
+        return {"caption": views.caption(run, result.origin), "columns": views.columns(run)}
+
+    def draw(self, result: Result | None) -> Frame:
+        assert result is not None
+        run = _comparison(result.run)
+        return self.draw_quickly(result) | {
+            "verdicts": views.verdict_row(run),
+            "charts": charts.payload(figures.all_figures(run)),
+            "shaded": views.shaded(run),
+            "stats": views.stats(run),
+            "snippets": views.snippets(run),
+            "detail": views.token_hint(),
+            "chosen": "",
+        }
+
+    def present(self, visit: Visit, result: Result | None) -> None:
+        """A token stays open for as long as its run grows."""
+        is_same_run = visit.result and result and visit.result.values is result.values
+        super().present(visit, result)
+        if is_same_run and (token := visit.notes.get("token")):
+            self._show_token(visit, *token)
+        else:
+            visit.notes.pop("token", None)
+
+    def _inspect(self, visit: Visit, token: Any) -> None:
+        if isinstance(token, dict) and type(token.get("lane")) is type(token.get("index")) is int:
+            visit.notes["token"] = token["lane"], token["index"]
+            visit.page.bring_forward(self._detail)
+            self._show_token(visit, *visit.notes["token"])
+
+    def _show_token(self, visit: Visit, position: int, index: int) -> None:
+        assert visit.result is not None
+        detail = views.token_detail(_comparison(visit.result.run), position, index)
+        visit.page.show({"detail": detail, "chosen": f"{position} {index}"})
+
+    def notice_for(self, visit: Visit) -> str:
+        visit.progress = None  # the growing text is its progress
+        return super().notice_for(visit)
+
+
+def _comparison(run: Run) -> CompareRun:
+    assert isinstance(run, CompareRun)
+    return run

@@ -12,11 +12,11 @@ from kvlens.runs.bench import DEFAULT_CACHES, MOST_ROWS, BenchSettings, BenchWor
 from kvlens.runs.plan import parse_size
 
 from ..shell import limits
-from ..shell.menus import ModelMenu, cache_menu
+from ..shell.form import parse_count
+from ..shell.menus import cache_menu, exact_size, model_menu
+from ..shell.page import Visit
 from ..shell.run_view import RunView
 from ..shell.services import Services
-from ..shell.theme import QUIET
-from ..shell.values import Values
 
 USUAL_PROBES = 3  # of a search for the largest batch
 _INTRODUCTION = (
@@ -27,67 +27,60 @@ _INTRODUCTION = (
 )
 
 
-class BenchView:
+class BenchView(RunView):
     def __init__(self, services: Services) -> None:
-        self._services, view = services, RunView(services, "bench")
-        presets = workload_presets()
+        super().__init__(services, "bench")
         with gr.Row(elem_classes="workbench"):
             with gr.Column(elem_classes="controls", min_width=0):
-                self.model = ModelMenu(services, "Model to bench")
-                self.caches = cache_menu("Caches to bench", list(DEFAULT_CACHES))
-                preset = gr.Dropdown(
-                    [(f"{each.name}: {each.title}", each.name) for each in presets], label="Workload preset"
-                )
-                self.workloads = gr.Textbox(
-                    _shapes(presets[0].name), label="Workloads (input x output x batch)", max_lines=4
-                )
-                with gr.Row():
-                    self.repeats = gr.Number(2, label="Timed repeats", min_width=80)
-                    self.chunk = gr.Textbox(label="Prefill chunk", placeholder="by batch", min_width=80)
-                with gr.Row():
-                    self.bucket = gr.Textbox(label="Bucket size to try", placeholder="none", min_width=80)
-                    self.memory = gr.Textbox(label="Budget to fit", placeholder="400MiB", min_width=80)
-                self.reuse = gr.Checkbox(label="Also try reusing the cache")
-                self.max_batch = gr.Checkbox(label="Find the largest batch that fits the budget")
-                view.lay_out_actions("Run bench")
+                self._lay_out_controls()
+                self.lay_out_actions("Run bench")
             with gr.Column(min_width=0):
-                view.lay_out_results("Bench", _INTRODUCTION)
-        preset.change(_shapes, preset, self.workloads, **QUIET)
-        choices = {self.repeats, self.chunk, self.bucket, self.memory, self.reuse, self.max_batch}
-        view.connect({self.model.control, self.caches, self.workloads, *choices}, self.order)
+                self.lay_out_results("Bench", _INTRODUCTION)
 
-    def order(self, values: Values) -> Task:
-        services, caches = self._services, values[self.caches] or []
-        if not caches:
-            raise InputError("No cache is chosen. Choose at least one.")
-        services.check_limit("caches in a bench", len(caches), limits.BENCH_CACHES)
-        chunk, bucket, memory = (
-            str(values[box] or "").strip() for box in (self.chunk, self.bucket, self.memory)
+    def _lay_out_controls(self) -> None:
+        form, presets = self.form, workload_presets()
+        model_menu(self, "Model to bench")
+        cache_menu(self, "Caches to bench", list(DEFAULT_CACHES), limits.BENCH_CACHES)
+        titles = [(f"{each.name}: {each.title}", each.name) for each in presets]
+        form.add("preset", gr.Dropdown(titles, label="Workload preset"), shortcut=True, optional=True)
+        box = gr.Textbox(_shapes(presets[0].name), label="Workloads (input x output x batch)", max_lines=4)
+        form.add(
+            "workloads", box, "Workloads", read=read_workloads, write=lambda each: str(each).replace("×", "x")
         )
-        settings = BenchSettings.model_validate(
-            {
-                "model": self.model.chosen(values),
-                "caches": [services.allowed_spec(cache) for cache in caches],
-                "workloads": read_workloads(str(values[self.workloads] or "")),
-                "repeats": values[self.repeats],
-                "chunk": chunk or None,
-                "reuse_cache": values[self.reuse],
-                "bucket_size": [bucket] if bucket else [],
-                "max_batch": values[self.max_batch],
-                "memory": parse_size(memory, "memory budget") if memory else None,
-                "device": services.device,
-                "engine": services.engine,
-            }
-        )
+        with gr.Row():
+            form.count("repeats", "Timed repeats", 2)
+            form.count("chunk", "Prefill chunk", hint="by batch")
+        with gr.Row():
+            form.text("bucket_size", "Bucket size to try", hint="none", read=_read_buckets)
+            form.text("memory", "Budget to fit", hint="400MiB", read=_read_budget, write=exact_size)
+        form.add("reuse_cache", gr.Checkbox(label="Also try reusing the cache"))
+        form.add("max_batch", gr.Checkbox(label="Find the largest batch that fits the budget"))
+
+    def follow(self, visit: Visit, name: str) -> None:
+        if name == "preset" and (preset := self.form.read(name, visit.values)):
+            visit.set({"workloads": _shapes(preset)})
+
+    def changed(self, visit: Visit, names: list[str]) -> None:
+        names_by_shapes = {_shapes(each.name): each.name for each in workload_presets()}
+        visit.set({"preset": names_by_shapes.get(visit.values["workloads"])})
+        super().changed(visit, names)
+
+    def order(self, visit: Visit) -> Task:
+        services = self.services
+        settings = self.form.settings(BenchSettings, visit.values, **services.machine)
         return Task(bench, settings if services.local else within_limits(services, settings), long=True)
 
 
-def lay_out(services: Services) -> None:
-    BenchView(services)
+def _read_buckets(typed: str) -> list[int]:
+    return [parse_count(size) for size in typed.split(", ")]
 
 
-def _shapes(preset: str | None) -> str:
-    return ", ".join(workload_preset(preset).shapes) if preset else ""
+def _read_budget(typed: str) -> int:
+    return parse_size(typed, "memory budget")
+
+
+def _shapes(preset: str) -> str:
+    return ", ".join(workload_preset(preset).shapes)
 
 
 def read_workloads(typed: str) -> list[BenchWorkload]:

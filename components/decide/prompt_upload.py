@@ -1,59 +1,64 @@
-"""The control for a visitor's own prompt set."""
-
-from dataclasses import dataclass
-from pathlib import Path
+"""The controls for a visitor's own prompt set: the fields `source` and `column`."""
 
 import gradio as gr
 
 from kvlens.errors import InputError
-from kvlens.inputs.promptsets import parse_prompt_set
+from kvlens.inputs.promptsets import Prompt, parse_prompt_set
 from kvlens.inputs.textfiles import read_text
 
 from ..shell import notices
-from ..shell.job_view import Updates
-from ..shell.theme import QUIET, panel
-from ..shell.values import Values
+from ..shell.page import Visit
+from ..shell.theme import live_panel
+from ..shell.uploads import Upload
+from ..shell.view import Looks, View
 
 _SHIPPED = notices.note("Using the shipped passages: prose, code, dialogue, German and more.")
 
 
-@dataclass(frozen=True)
-class Upload:
-    name: str
-    text: str
-
-
 class PromptUpload:
-    def __init__(self, view: str, label: str) -> None:
-        self.upload = gr.State(None)
+    def __init__(self, view: View, label: str) -> None:
+        self._view = view
         with gr.Row():
-            self._open = gr.UploadButton(label, size="sm", min_width=120)
-            self._forget = gr.Button("Use shipped ones", size="sm", min_width=120, visible=False)
-        self._source = panel(_SHIPPED, elem_id=f"{view}-source", elem_classes="notice-line")
+            button = view.upload_button(label, self._take, size="sm", min_width=120)
+            view.form.add("source", button, "Prompt set", optional=True)
+            self._forget = view.button(
+                "Use shipped ones", self._drop, size="sm", min_width=120, visible=False
+            )
+        live_panel(f"{view.name}-source", _SHIPPED, elem_classes="notice-line")
 
     def lay_out_column(self, label: str) -> None:
-        self._column = gr.Textbox(label=label, placeholder="found by itself", max_lines=1)
-        self.inputs = {self.upload, self._column}
-        outputs = [self.upload, self._source, self._forget]
-        self._open.upload(self._read, [self._open, self._column], outputs, **QUIET)
-        self._forget.click(lambda: self._use(None, _SHIPPED), None, outputs, **QUIET)
+        self._view.form.text("column", label, hint="found by itself")
 
-    def prompts(self, values: Values) -> list[str] | None:
+    def prompts(self, visit: Visit) -> list[Prompt] | None:
         """None stands for the shipped passages."""
-        upload = values[self.upload]
-        return parse_prompt_set(upload.text, upload.name, values[self._column]) if upload else None
+        if (upload := visit.upload("source")) is None:
+            return None
+        return parse_prompt_set(upload.read(read_text), upload.name, visit.values["column"])
 
-    def _read(self, path: str, column: str | None) -> Updates:
-        # The file is left for Gradio to delete: visitors who upload the same handout share its path.
+    def looks(self, visit: Visit) -> Looks:
+        return {self._forget: {"visible": bool(visit.values["source"])}}
+
+    def changed(self, visit: Visit, names: list[str]) -> None:
+        if {"source", "column"} & set(names):
+            self._describe(visit)
+
+    def _describe(self, visit: Visit) -> None:
         try:
-            upload = Upload(Path(path).name, read_text(path))
+            line = _SHIPPED
+            if (prompts := self.prompts(visit)) is not None:
+                count = f"{len(prompts):,} prompt{'s' * (len(prompts) != 1)}"
+                line = notices.note(f"Using {visit.uploads['source'].name}: {count}.")
         except InputError as error:
-            return {self._source: notices.error(str(error))}
-        try:
-            count = len(parse_prompt_set(upload.text, upload.name, column))
-        except InputError as error:  # kept all the same, since naming its column may be all that it needs
-            return self._use(upload, notices.error(str(error)))
-        return self._use(upload, notices.note(f"Using {upload.name}: {count:,} prompt{'s' * (count != 1)}."))
+            line = notices.error(str(error))
+        self._view.show(visit, source=line)
 
-    def _use(self, upload: Upload | None, notice: str) -> Updates:
-        return {self.upload: upload, self._source: notice, self._forget: gr.update(visible=bool(upload))}
+    def _take(self, visit: Visit, upload: Upload) -> None:
+        """One that cannot be read is kept too, so that Run never falls back on the file before it."""
+        is_same = visit.values["source"] == upload.mark
+        visit.keep("source", upload)
+        if is_same:  # uploaded again after a restart
+            self._describe(visit)
+
+    def _drop(self, visit: Visit) -> None:
+        visit.uploads.clear()
+        visit.set({"source": ""})

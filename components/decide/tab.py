@@ -3,15 +3,18 @@
 import gradio as gr
 
 from ..shell.services import Services
-from . import bench, recall, sweep, tune
+from .bench import BenchView
 from .plan.view import PlanView
+from .recall import RecallView
+from .sweep import SweepView
+from .tune import TuneView
 
 _VIEWS = {
     "Plan": PlanView,
-    "Sweep": sweep.lay_out,
-    "Bench": bench.lay_out,
-    "Recall": recall.lay_out,
-    "Pick for me": tune.lay_out,
+    "Sweep": SweepView,
+    "Bench": BenchView,
+    "Recall": RecallView,
+    "Pick for me": TuneView,
 }
 
 

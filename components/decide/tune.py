@@ -1,12 +1,13 @@
 """The "Pick for me" view."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import gradio as gr
 
-from kvlens.errors import InputError
 from kvlens.experiments.tune import tune
 from kvlens.runner import Task
+from kvlens.runs import Run
 from kvlens.runs.plan import parse_size
 from kvlens.runs.tune import (
     DEFAULT_LIKE,
@@ -14,24 +15,26 @@ from kvlens.runs.tune import (
     PROMPT_TOKENS,
     SCORED_TOKENS,
     USUAL_CONTEXT,
+    TuneRun,
     TuneSettings,
 )
 
 from ..shell import limits
-from ..shell.menus import ModelMenu
+from ..shell.form import Values
+from ..shell.menus import exact_size, model_menu
+from ..shell.page import Result, Visit
 from ..shell.run_view import RunView
 from ..shell.services import Services
-from ..shell.theme import QUIET
-from ..shell.values import Values
+from ..shell.view import Looks
 from .prompt_upload import PromptUpload
 
-# The setting, its name in the menu, and an example.
-_GOALS = (
-    ("like", "The bytes of a spec", DEFAULT_LIKE),
-    ("bits", "Bits per value", "4"),
-    ("memory", "A memory budget", "20MiB"),
-    ("max_kl", "A KL limit", "0.005"),
-)
+# Each setting's name in the menu, and an example.
+_GOALS = {
+    "like": ("The bytes of a spec", DEFAULT_LIKE),
+    "bits": ("Bits per number", "4"),
+    "memory": ("A memory budget", "20MiB"),
+    "max_kl": ("A KL limit", "0.005"),
+}
 _INTRODUCTION = (
     "Layers differ a great deal in how much rounding they can bear, and so do keys and values. Give a size "
     "or a KL limit, and KV Lens measures each layer, spends the bits where they matter, and hands you a spec "
@@ -39,66 +42,69 @@ _INTRODUCTION = (
 )
 
 
-class TuneView:
+class TuneView(RunView):
     def __init__(self, services: Services) -> None:
-        self._services, view = services, RunView(services, "tune")
+        super().__init__(services, "tune")
+        self.form.blamed = dict.fromkeys(_GOALS, "amount")
         with gr.Row(elem_classes="workbench"):
             with gr.Column(elem_classes="controls", min_width=0):
                 self._lay_out_controls()
-                view.lay_out_actions("Pick a cache")
+                self.lay_out_actions("Pick a cache")
             with gr.Column(min_width=0):
-                view.lay_out_results("Pick for me", _INTRODUCTION)
-        examples = {name: example for name, _, example in _GOALS}
-        self.goal.select(lambda goal: examples.get(goal, ""), self.goal, self.amount, **QUIET)
-        view.connect(
-            {self.model.control, self.goal, self.amount, *self.own.inputs, *self.counts.values()}, self.order
-        )
+                self.lay_out_results("Pick for me", _INTRODUCTION)
 
     def _lay_out_controls(self) -> None:
-        self.model = ModelMenu(self._services, "Model to tune")
-        self.goal = gr.Dropdown([(title, name) for name, title, _ in _GOALS], label="Goal", filterable=False)
-        self.amount = gr.Textbox(DEFAULT_LIKE, label="Its spec or amount", max_lines=1)
+        form, goals = self.form, [(title, name) for name, (title, _) in _GOALS.items()]
+        model_menu(self, "Model to tune")
+        form.add("goal", gr.Dropdown(goals, label="Goal", filterable=False))
+        form.text("amount", "Its spec or amount", DEFAULT_LIKE)
         with gr.Row():
-            self.counts: dict[str, Any] = {
-                "tokens": gr.Textbox(
-                    label="Context for the size", placeholder=str(USUAL_CONTEXT), min_width=80
-                ),
-                "batch": gr.Number(1, label="Batch for the size", min_width=80),
-            }
-        self.own = PromptUpload("tune", "Tune on my prompts")
+            form.count("tokens", "Context for the size", hint=USUAL_CONTEXT)
+            form.count("batch", "Batch for the size", 1, hint=1)
+        self._own = PromptUpload(self, "Tune on my prompts")
         with gr.Accordion("Texts to tune on", open=False):
-            self.own.lay_out_column("Column to tune on")
-            self.counts |= {
-                "texts": gr.Number(DEFAULT_TEXTS, label="Texts, half of them held out"),
-                "prompt_tokens": gr.Number(PROMPT_TOKENS, label="Prompt tokens in each text"),
-                "scored_tokens": gr.Number(SCORED_TOKENS, label="Scored tokens in each text"),
-                "seed": gr.Number(0, label="Seed of the split"),
-            }
+            self._own.lay_out_column("Column to tune on")
+            form.count("texts", "Texts, half of them held out", DEFAULT_TEXTS, hint=DEFAULT_TEXTS)
+            form.count("prompt_tokens", "Prompt tokens in each text", PROMPT_TOKENS, hint=PROMPT_TOKENS)
+            form.count("scored_tokens", "Scored tokens in each text", SCORED_TOKENS, hint=SCORED_TOKENS)
+            form.count("seed", "Seed of the split", 0, hint="0")
 
-    def order(self, values: Values) -> Task:
-        services, goal = self._services, values[self.goal]
-        amount: str | int = str(values[self.amount] or "").strip()
-        if not amount or goal not in (name for name, _, _ in _GOALS):
-            raise InputError("There is no goal. Choose one, and give its spec or amount.")
-        if goal == "like":
-            amount = services.allowed_spec(str(amount))
-        elif goal == "memory":
-            amount = parse_size(str(amount), "memory budget")
-        settings = TuneSettings.model_validate(
-            {
-                **{name: values[box] for name, box in self.counts.items() if values[box] not in (None, "")},
-                goal: amount,
-                "model": self.model.chosen(values),
-                "prompts": self.own.prompts(values),
-                "device": services.device,
-                "engine": services.engine,
-            }
-        )
+    def follow(self, visit: Visit, name: str) -> None:
+        if name == "goal":
+            visit.set({"amount": _GOALS[self.form.read(name, visit.values)][1]})
+
+    def looks(self, visit: Visit) -> Looks:
+        return super().looks(visit) | self._own.looks(visit)
+
+    def changed(self, visit: Visit, names: list[str]) -> None:
+        self._own.changed(visit, names)
+        super().changed(visit, names)
+
+    def values_for(self, settings: Mapping[str, Any]) -> Values:
+        """Settings have a field for each goal, where the view has a menu and an amount."""
+        for goal in _GOALS:
+            if (amount := settings.get(goal)) is not None:
+                is_size = goal == "memory" and isinstance(amount, int)
+                settings = {**settings, "goal": goal, "amount": exact_size(amount) if is_size else amount}
+        return super().values_for(settings)
+
+    def result_of(self, run: Run, origin: str) -> Result:
+        result = super().result_of(run, origin)
+        if isinstance(run, TuneRun) and run.own_prompts:
+            result.values["source"] = "the prompts of the saved run"
+        return result
+
+    def order(self, visit: Visit) -> Task:
+        services, values = self.services, visit.values
+        goal, amount = self.form.read("goal", values), self.form.read("amount", values)
+        with self.form.blaming("amount"):
+            if goal == "like":
+                amount = services.allowed_spec(amount)
+            elif goal == "memory":
+                amount = parse_size(amount, "memory budget")
+        given = {goal: amount, "prompts": self._own.prompts(visit), **services.machine}
+        settings = self.form.settings(TuneSettings, values, **given)
         services.check_limit("texts to tune on", settings.texts, limits.TUNE_TEXTS)
         services.check_limit("prompt tokens in a text", settings.prompt_tokens, limits.TUNE_PROMPT_TOKENS)
         services.check_limit("scored tokens in a text", settings.scored_tokens, limits.TUNE_SCORED_TOKENS)
         return Task(tune, settings, shared=settings.prompts is None, long=True)
-
-
-def lay_out(services: Services) -> None:
-    TuneView(services)

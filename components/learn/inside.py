@@ -1,5 +1,9 @@
 """Inside the cache, on the model and the prompt that are chosen in Compare."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
 import gradio as gr
 
 from kvlens import presets
@@ -11,16 +15,17 @@ from kvlens.runner import Task
 from kvlens.runs import load_run
 from kvlens.runs.inside import InsideRun, InsideSettings
 
-from ..shell import notices
+from ..shell.form import Values
 from ..shell.menus import usual_specs
-from ..shell.run_view import RunView, Updates
+from ..shell.page import Visit
+from ..shell.run_view import RunView
 from ..shell.services import Services
-from ..shell.theme import QUIET, panel
-from ..shell.values import Values
+from ..shell.theme import panel
+from ..shell.view import Looks
 
+_OWN = ("cache", "layer", "head")  # a change to these starts a run; one to the model might start a download
 _TITLE = "Inside the cache"
 _INTRODUCTION = "Press Look inside to see a prompt's real keys and values, and what a cache keeps of them."
-_OUT_OF_DATE = "Compare now has another model or prompt than this. Press Look inside to see that one."
 _HINT = """
 <p class="aside">The real keys and values of the <b>model and prompt chosen under Compare</b>, beside what a
 cache keeps of them. Each <b>layer</b> of a model has several attention <b>heads</b>, which look for different
@@ -29,92 +34,65 @@ things. Change a setting to look elsewhere.</p>
 
 
 class InsideView(RunView):
-    def __init__(self, services: Services, tab: gr.Tab) -> None:
+    def __init__(self, services: Services) -> None:
         super().__init__(services, "inside")
-        opening, recorded = opening_inside(), _recorded()
-        last_layer, last_head = _last_indices(recorded) if recorded else (opening.layer, opening.head)
+        form, opening, recorded = self.form, opening_inside(), _recorded()
+        ends = _ends(recorded) if recorded else {"layer": opening.layer, "head": opening.head}
+        form.borrow(services.views["compare"].form, "model", "prompt", "raw")
         with gr.Row(elem_classes="workbench"):
             with gr.Column(elem_classes=["controls", "stays-in-view"], min_width=0):
                 panel(_HINT)
-                self._cache = gr.Dropdown(
+                menu = gr.Dropdown(
                     usual_specs(),
                     value=opening.cache,
                     label="Cache to look into",
                     info="Or type a spec, such as packed:k4v2.",
                     allow_custom_value=True,
                 )
-                self._layer = gr.Slider(0, last_layer, opening.layer, step=1, label="Layer", buttons=[])
-                self._head = gr.Slider(0, last_head, opening.head, step=1, label="Head", buttons=[])
+                form.add("cache", menu, read=services.allowed_spec)
+                for name, end in ends.items():
+                    slider = gr.Slider(0, end, getattr(opening, name), step=1, label=name.title(), buttons=[])
+                    form.add(name, slider, open_ended=True)
                 self.lay_out_actions("Look inside")
             with gr.Column(min_width=0):
                 self.lay_out_results(_TITLE, _INTRODUCTION, recorded)
 
-        inputs = {self._cache, self._layer, self._head, *services.page.compare_inputs}
-        self.open_ended = [self._layer, self._head]
-        self.connect(inputs, self._order)
-        outputs = [self.receiver, self.notice, self._layer, self._head, *self._buttons(busy=False)]
-        changes = [self._cache.input, self._layer.release, self._head.release]
-        gr.on(changes, self._follow, inputs | {self.visit}, outputs, trigger_mode="always_last", **QUIET)
-        self.ended.then(self._catch_up, inputs | {self.visit}, outputs, **QUIET)
-        tab.select(self._mind_compare, inputs | {self.visit}, self.notice, **QUIET)
-
-    def _order(self, values: Values) -> Task:
-        model, prompt, raw = self.services.page.model_and_prompt(values)
-        settings = InsideSettings(
-            model=model,
-            prompt=prompt,
-            raw=raw,
-            cache=self.services.allowed_spec(values[self._cache] or ""),
-            layer=max(0, int(values[self._layer] or 0)),
-            head=max(0, int(values[self._head] or 0)),
-            device=self.services.device,
-            engine=self.services.engine,
-        )
-        is_preset = any(prompt == preset.text for preset in presets.prompts())
+    def order(self, visit: Visit) -> Task:
+        settings = self.form.settings(InsideSettings, visit.values, **self.services.machine)
+        is_preset = any(settings.prompt == preset.text for preset in presets.prompts())
         return Task(inside, settings, shared=is_preset and not parse_spec(settings.cache).files)
 
-    def _mind_compare(self, values: Values) -> str | Updates:
-        """Says so if the run on show is of something else. Running unasked might download a model."""
-        visit = values[self.visit]
-        if visit.feed or not isinstance(shown := visit.run or self._recorded, InsideRun):
-            return gr.skip()
-        try:
-            chosen = self.services.page.model_and_prompt(values)
-        except InputError as error:
-            return notices.error(str(error))
-        is_current = chosen == (shown.settings.model, shown.settings.prompt, shown.settings.raw)
-        return "" if is_current else notices.note(_OUT_OF_DATE)
+    def values_for(self, settings: Mapping[str, Any]) -> Values:
+        if "preset" in settings:
+            settings = {"prompt": presets.prompt(settings["preset"][0]).text, **settings}
+        return super().values_for(settings)
 
-    def _follow(self, values: Values) -> Updates:
-        """A change starts a run, unless one is under way: `_catch_up` then sees to it."""
-        visit = values[self.visit]
-        try:
-            task = self._order(values)
-            if visit.feed or (visit.task and visit.task.settings == task.settings):
-                return gr.skip()
-            return self.start(visit, task)
-        except InputError as error:
-            return {self.notice: notices.error(str(error))}
+    def follow(self, visit: Visit, name: str) -> None:
+        if name in _OWN and visit.job is None:  # else `ended` catches up
+            self.run(visit)
 
-    def _catch_up(self, values: Values) -> Updates:
-        """After a run: follow what was changed meanwhile, or else fit the sliders to its model."""
-        visit = values[self.visit]
-        if not visit.feed or not visit.feed.job.state.finished:
-            return gr.skip()
-        run, visit.feed = visit.feed.job.state.run, None
-        if not isinstance(run, InsideRun):
-            return gr.skip()
-        if (followed := self._follow(values)) != gr.skip():
-            return followed
-        last_layer, last_head = _last_indices(run)
-        return {
-            self._layer: gr.update(maximum=last_layer, value=run.settings.layer),
-            self._head: gr.update(maximum=last_head, value=run.settings.head),
-        }
+    def ended(self, visit: Visit) -> None:
+        """Follows what was changed meanwhile, or else moves the sliders to where a smaller model ends."""
+        state, result = visit.drawn, visit.result
+        if state is None or state.cancelled:
+            return
+        if any(visit.values[name] != visit.asked[name] for name in _OWN):
+            self.run(visit)
+        elif result and isinstance(state.run, InsideRun):
+            place = {"layer": state.run.settings.layer, "head": state.run.settings.head}
+            visit.set(place)
+            visit.result = replace(result, values=result.values | place)
+
+    def looks(self, visit: Visit) -> Looks:
+        looks = super().looks(visit)
+        run = visit.result and visit.result.run
+        for name, end in (_ends(run) if isinstance(run, InsideRun) else dict.fromkeys(_OWN[1:], 1)).items():
+            looks[self.form.fields[name].control] = {"maximum": max(end, visit.values[name] or 0)}
+        return looks
 
 
-def _last_indices(run: InsideRun) -> tuple[int, int]:
-    return max(1, run.layers[-1].layer), max(1, run.heads - 1)  # a slider needs two ends
+def _ends(run: InsideRun) -> dict[str, int]:
+    return {"layer": max(1, run.layers[-1].layer), "head": max(1, run.heads - 1)}  # a slider needs two ends
 
 
 def _recorded() -> InsideRun | None:

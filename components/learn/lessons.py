@@ -1,7 +1,8 @@
 """Lessons: predict, run, and read what was seen."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Mapping
+from typing import Any
 
 import gradio as gr
 
@@ -11,15 +12,16 @@ from kvlens.lessons.report import lesson_report
 from kvlens.lessons.running import recorded_run, settings_of
 from kvlens.lessons.shelf import shelf
 from kvlens.report.document import Report
-from kvlens.runner import JobState, Task
+from kvlens.runner import Task
 
-from ..shell import gradio_private, links, notices
-from ..shell.job_view import JobView
-from ..shell.run_view import RunView, Updates, Visit
+from ..shell import notices
+from ..shell.form import Values
+from ..shell.job_view import RECORDED as RECORDED_RUN
+from ..shell.page import Result, Visit
+from ..shell.run_view import RunView
 from ..shell.services import Services
-from ..shell.streaming import Frame
-from ..shell.theme import QUIET, panel, template
-from ..shell.values import Values
+from ..shell.theme import live_panel, panel, template
+from ..shell.view import Looks
 
 RECORDED = "Show the recorded run"
 _BUSY = f"The server is busy. You need not wait: “{RECORDED}” explains a real run at once."
@@ -28,7 +30,6 @@ _HINT = """
 <p class="aside">About ten minutes each, best taken in order. Predict what will happen, run the model, and
 read what it did.</p>
 """
-_NO_REPORT = '{"html":"","figures":[]}'
 _brief = template("lesson", paragraphs=paragraphs).brief
 _log = logging.getLogger(__name__)
 
@@ -43,131 +44,95 @@ def _task_of(services: Services, lesson: Lesson) -> Task:
     return Task(lesson.kind.experiment, settings_of(lesson, services.device, services.engine), shared=True)
 
 
-@dataclass
-class LessonVisit(Visit):
-    lesson: Lesson | None = None  # that `run` belongs to
-    prediction: int | None = None  # as it stood before the result was seen
-    had_to_wait: bool = False
-
-
 class LessonView(RunView):
     def __init__(self, services: Services) -> None:
+        super().__init__(services, "lesson")
         self._shelf = shelf()
         lessons = self._shelf.lessons
-        super().__init__(services, "lesson", tuple(lesson.experiment for lesson in lessons))
-        self.visit = gr.State(LessonVisit())
+        self.kinds = tuple(lesson.experiment for lesson in lessons)
         for fault in self._shelf.faults:
             _log.warning(fault)
         faults = "".join(map(notices.error, self._shelf.faults))
         if not lessons:
             panel(faults or notices.note("There are no lessons in presets/lessons."))
+            del services.views[self.name]
             return
 
         with gr.Row(elem_classes="workbench"):
             with gr.Column(elem_classes=["controls", "stays-in-view"], min_width=0):
-                self._picker = gr.Radio(
-                    [(f"{number}. {lesson.title}", lesson.name) for number, lesson in enumerate(lessons, 1)],
-                    value=lessons[0].name,
-                    label="Lesson",
-                    elem_classes="stacked",
-                )
+                titles = [
+                    (f"{number}. {lesson.title}", lesson.name) for number, lesson in enumerate(lessons, 1)
+                ]
+                picker = gr.Radio(titles, value=lessons[0].name, label="Lesson", elem_classes="stacked")
+                self.form.add("lesson", picker)
                 panel(_HINT + faults)
             with gr.Column(min_width=0):
                 with gr.Column(elem_classes=["controls", "lesson"], min_width=0):
-                    self._brief = panel(_brief(lessons[0]), elem_id="lesson-brief")
+                    live_panel("lesson-brief", _brief(lessons[0]))
                     self._prediction = gr.Radio(
                         _choices(lessons[0]),
                         label="Your prediction",
                         show_label=False,
                         elem_classes="choices",
                     )
-                    self.lay_out_actions("Run the lesson")
-                    assert self.run.parent is not None
-                    with self.run.parent:
-                        self._show = gr.Button(RECORDED, scale=2, min_width=80)
-                self.lay_out_results("", "")
-        self.report.value, self.open.visible = _NO_REPORT, False
-        self._connect()
+                    # As a shortcut it is in no link, which so gives away no answer.
+                    self.form.add("prediction", self._prediction, open_ended=True, shortcut=True)
+                    self.lay_out_actions(
+                        "Run the lesson",
+                        lambda: self.button(RECORDED, self._show_recorded, scale=2, min_width=80),
+                    )
+                self.lay_out_results(opens=False)
 
-    def _connect(self) -> None:
-        inputs = {self._picker, self._prediction}
-        JobView.connect(self, inputs | {self.visit}, self._order)
-        # A link names the lesson, and gives away no answer.
-        self.services.links.offer(
-            self.name, links.by_label({self._picker}), self.link, self._link_line, self.notice
-        )
-        self._show.click(self._show_recorded, inputs | {self.visit}, [self.report, self.notice], **QUIET)
-        turned = [self._brief, self._prediction, self.report, self.notice]
-        self._picker.change(
-            self._turn_to, [self.visit, self._picker], turned, trigger_mode="always_last", **QUIET
-        )
-        gradio_private.page_being_built().load(
-            self._named_in_address, None, [self._picker, self.notice], **QUIET
-        )
+    def _lesson(self, values: Values) -> Lesson:
+        known = {lesson.name: lesson for lesson in self._shelf.lessons}
+        return known.get(values["lesson"], self._shelf.lessons[0])
 
-    def _named_in_address(self, request: gr.Request) -> Updates:
-        if not (name := request.query_params.get("lesson")):
-            return gr.skip()
+    def values_for(self, settings: Mapping[str, Any]) -> Values:
+        name = settings.get("lesson", [self.form.defaults["lesson"]])[0]
+        return self.form.defaults | {"lesson": self._shelf.named(name).name}
+
+    def linked(self, visit: Visit) -> dict[str, Any]:
+        return {"lesson": self._lesson(visit.values).name}
+
+    def follow(self, visit: Visit, name: str) -> None:
+        if name == "lesson":
+            visit.set({"prediction": None})
+
+    def changed(self, visit: Visit, names: list[str]) -> None:
+        if "lesson" in names:
+            self.show(visit, brief=_brief(self._lesson(visit.values)))
+            if visit.job:
+                self.abandon(visit)
+            if visit.result:
+                self.present(visit, None)
+
+    def looks(self, visit: Visit) -> Looks:
+        choices = [(text, text) for text in _choices(self._lesson(visit.values))]
+        return super().looks(visit) | {self._prediction: {"choices": choices}}
+
+    def order(self, visit: Visit) -> Task:
+        self.present(visit, None)
         try:
-            return {self._picker: self._shelf.named(name).name}
-        except InputError as error:
-            return {self.notice: notices.error(str(error))}
-
-    def _turn_to(self, visit: LessonVisit, name: str) -> Updates:
-        lesson = self._shelf.named(name)
-        self._put_away(visit)
-        return {
-            self._brief: _brief(lesson),
-            self._prediction: gr.update(choices=_choices(lesson), value=None),
-            self.report: _NO_REPORT,
-            self.notice: "",
-        }
-
-    def _put_away(self, visit: LessonVisit) -> None:
-        visit.task = visit.run = None  # first, so that the job's last frame draws nothing
-        self.cancel(visit)
-
-    def _take_prediction(self, values: Values) -> Lesson:
-        visit, lesson = values[self.visit], self._shelf.named(values[self._picker])
-        texts, predicted = _choices(lesson), values[self._prediction]
-        visit.lesson, visit.prediction = lesson, texts.index(predicted) if predicted in texts else None
-        return lesson
-
-    def _order(self, values: Values) -> Task:
-        visit = values[self.visit]
-        self._put_away(visit)
-        visit.had_to_wait = self.services.runner.is_busy
-        try:
-            return _task_of(self.services, self._take_prediction(values))
+            return _task_of(self.services, self._lesson(visit.values))
         except InputError as error:
             raise InputError(f"{error} {_FAILED}") from error
 
-    def _show_recorded(self, values: Values) -> Updates:
-        visit = values[self.visit]
-        try:
-            run = recorded_run(self._shelf.named(values[self._picker]))
-        except InputError as error:
-            return {self.notice: notices.error(str(error))}
-        self._put_away(visit)
-        self._take_prediction(values)
-        visit.run = run
-        return {self.report: self.payload(visit, "Recorded run"), self.notice: ""}
+    def _show_recorded(self, visit: Visit) -> None:
+        run = recorded_run(self._lesson(visit.values))
+        self.abandon(visit)
+        self.present(visit, Result(run, visit.values, RECORDED_RUN))
 
-    def report_for(self, visit: Visit) -> Report:
-        if isinstance(visit, LessonVisit) and visit.lesson and visit.run:
-            return lesson_report(visit.lesson, visit.run, visit.prediction)
-        return super().report_for(visit)
+    def report_for(self, result: Result) -> Report:
+        """The prediction is the one that stood before the result was seen."""
+        lesson, predicted = self._lesson(result.values), result.values["prediction"]
+        texts = _choices(lesson)
+        return lesson_report(lesson, result.run, texts.index(predicted) if predicted in texts else None)
 
-    def _draw(self, visit: Visit, state: JobState) -> Frame:
-        assert isinstance(visit, LessonVisit)
-        if visit.task is None:  # the student has turned to something else
-            return {self._notice_name: ""}
-        frame = super()._draw(visit, state)
-        if state.error:
-            frame[self._notice_name] += notices.note(_FAILED)
-        elif visit.had_to_wait and state.run is None and not state.finished:
-            frame[self._notice_name] += notices.note(_BUSY)
-        return frame
+    def notice_for(self, visit: Visit) -> str:
+        notice, state = super().notice_for(visit), visit.drawn
+        if state and (state.error or state.place):
+            return "".join([notice, notices.note(_FAILED if state.error else _BUSY)])
+        return notice
 
 
 def _choices(lesson: Lesson) -> list[str]:

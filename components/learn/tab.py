@@ -11,5 +11,5 @@ def lay_out(services: Services) -> None:
     with gr.Tabs(elem_classes="views"):
         with gr.Tab("Lessons"):
             LessonView(services)
-        with gr.Tab("Inside the cache") as tab:
-            InsideView(services, tab)
+        with gr.Tab("Inside the cache"):
+            InsideView(services)

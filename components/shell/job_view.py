@@ -1,130 +1,212 @@
-"""What every view that runs something has: Run, Stop, progress, a link, and the run's files."""
+"""A view that runs something: Run, Stop, progress, the result on show, and its files."""
 
+import json
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
-from pydantic import ValidationError
 
-from kvlens.errors import InputError, describe_invalid
-from kvlens.report.runs import drawing_saved
-from kvlens.runner import JobState, Task
-from kvlens.runs import Progress, Run, load_run
+from kvlens.errors import InputError
+from kvlens.report.document import Report
+from kvlens.report.export import FORMATS
+from kvlens.report.runs import drawing_saved, report_of
+from kvlens.runner import Task
+from kvlens.runs import Run, load_run
 
-from . import downloads, notices
+from . import limits, notices
+from .form import Values
+from .page import Frame, Page, Result, Visit
 from .services import Services
-from .streaming import Feed, Frame, live_panel, receiver
-from .theme import QUIET, panel
-from .values import Updates, Values
+from .theme import HTML
+from .uploads import Upload
+from .view import Looks, Reply, View
 
+RECORDED, SAVED = "Recorded run", "Saved run"
+REDRAW_SECONDS = 3.0  # reports and charts take processor time from the run being measured
 _DOWNLOADS = {".json": "JSON", ".html": "HTML report", ".csv": "CSV", ".md": "Markdown"}
 
 
-@dataclass
-class Visit:
-    """One view on one open page. It stays on the server, and handlers change it in place."""
-
-    run: Run | None = None  # on show; None while that is the recorded run
-    task: Task | None = None  # the last that was started
-    feed: Feed | None = None
-    progress: Progress | None = None
-    report_due: float = 0.0  # when the parts that are dear to draw may be drawn again
-
-
-class JobView(ABC):
-    def __init__(self, services: Services, kinds: tuple[str, ...], prefix: str = "") -> None:
-        """It opens saved runs of these `kinds`. The ids of its elements begin with `prefix`."""
-        self.services, self._kinds, self._prefix = services, kinds, prefix
-        self._notice_name = f"{prefix}notice"
-        self._recorded: Run | None = None
-        self.panels: dict[str, Any] = {}  # those that frames update, by name
-        self.visit = gr.State(Visit())
+class JobView(View, ABC):
+    def __init__(self, services: Services, name: str, prefix: str | None = None) -> None:
+        super().__init__(services, name, prefix)
+        self.kinds: tuple[str, ...] = (name,)  # of the saved runs that it opens
+        self.recorded: Result | None = None  # on show at first
+        self.idle_only: list[gr.Button] = []
+        self.actions["restore"] = self._restore
 
     @abstractmethod
-    def _draw(self, visit: Visit, state: JobState) -> Frame: ...
+    def order(self, visit: Visit) -> Task:
+        """What Run starts. It raises InputError if the controls will not do."""
 
     @abstractmethod
-    def _draw_saved(self, run: Run) -> Frame: ...
+    def draw(self, result: Result | None) -> Frame:
+        """Every panel that shows a result."""
 
-    def lay_out_actions(self, label: str = "Run") -> None:
-        with gr.Row(elem_classes="actions"):
-            self.run = gr.Button(label, variant="primary", scale=2, min_width=80)
-            self.stop = gr.Button("Stop", interactive=False, scale=1, min_width=80)
-        self.notice = live_panel(self._notice_name, elem_classes="notice-line")
+    def draw_quickly(self, result: Result) -> Frame:
+        """The panels that are cheap enough to follow each step of a run."""
+        return {}
 
-    def lay_out_files(self) -> None:
+    def adjusted(self, visit: Visit, result: Result) -> Result:
+        """The result with those of the present settings that need no new measurement."""
+        return result
+
+    def report_for(self, result: Result) -> Report:
+        """What the downloads hold."""
+        return report_of(result.run)
+
+    # Layout
+
+    def lay_out_actions(self, label: str = "Run", more: Callable[[], object] = lambda: None) -> None:
+        with gr.Column(elem_classes="action-bar", min_width=0):
+            with gr.Row(elem_classes="actions"):
+                self.idle_only.append(self.button(label, self.run, variant="primary", scale=2, min_width=80))
+                self._stop = self.button("Stop", self.stop, interactive=False, scale=1, min_width=80)
+                more()
+            self.line("notice")
+
+    def lay_out_files(self, opens: bool = True) -> None:
+        size: dict[str, Any] = {"size": "md", "min_width": 130}
         with gr.Row(elem_classes="files"):
-            self._savers = {
-                suffix: gr.Button(f"Download {kind}", size="md", min_width=130)
-                for suffix, kind in _DOWNLOADS.items()
-            }
-            self.open = gr.UploadButton("Open a saved run", size="md", min_width=130)
-            self.link = gr.Button("Link to these settings", size="md", min_width=130)
-        self._file_notice = panel(elem_id=f"{self._prefix}file-notice", elem_classes="notice-line")
-        self._link_line = self.services.links.line()
-        self._saver, self.receiver = downloads.saver(), receiver(self._notice_name)
+            for suffix, kind in _DOWNLOADS.items():
+                self.button(f"Download {kind}", partial(self._download, suffix), **size)
+            if opens:
+                self.idle_only.append(
+                    self.upload_button("Open a saved run", self._open, "file-notice", **size)
+                )
+            self.lay_out_link_button()
+        self.line("file-notice")
+        self.lay_out_link()
 
-    def connect(self, inputs: set[Any], order: Callable[[Values], Task]) -> None:
-        """`order` checks what the page sent, and raises InputError if it will not do."""
-        self.starts_on(self.run, inputs, order)
-        self.stop.click(self.cancel, self.visit, queue=False, **QUIET)
-        self.ended = self.receiver.stop(self._finish, self.visit, list(self._buttons(busy=False)), **QUIET)
-        for suffix, button in self._savers.items():
-            button.click(partial(self._save, suffix), self.visit, [self._saver, self._file_notice], **QUIET)
-        self.open.upload(
-            self._open, [self.visit, self.open], [self._file_notice, *self.panels.values()], **QUIET
-        )
+    def looks(self, visit: Visit) -> Looks:
+        busy = visit.job is not None
+        return {button: {"interactive": not busy} for button in self.idle_only} | {
+            self._stop: {"interactive": busy}
+        }
 
-    def starts_on(self, button: gr.Button, inputs: set[Any], order: Callable[[Values], Task]) -> None:
-        def start(values: Values) -> Updates:
-            try:
-                return self.start(values[self.visit], order(values)) | {self._file_notice: ""}
-            except ValidationError as error:
-                return {self.notice: notices.error(f"A setting is not valid ({describe_invalid(error)}).")}
-            except InputError as error:
-                return {self.notice: notices.error(str(error))}
+    # The result
 
-        outputs = [self.receiver, self.notice, self._file_notice, *self._buttons(busy=False)]
-        button.click(start, inputs | {self.visit}, outputs, **QUIET)
+    def result_of(self, run: Run, origin: str) -> Result:
+        """For a run that was not started here."""
+        return Result(run, self.form.defaults | self.values_for(dict(run.settings)), origin)
 
-    def start(self, visit: Visit, task: Task) -> Updates:
-        self.cancel(visit)  # one job a view, so that Stop reaches all of its work
-        visit.task, visit.progress, visit.report_due = task, None, 0.0
-        visit.feed = Feed(self.services.submit(task), partial(self._draw, visit))
-        return self._buttons(busy=True) | {self.receiver: self.services.feeds.offer(visit.feed)}
+    def new_visit(self, page: Page) -> Visit:
+        visit = super().new_visit(page)
+        visit.result = self.recorded
+        return visit
 
-    def cancel(self, visit: Visit) -> None:
-        """The job's feed goes on to deliver the stopped run."""
-        if visit.feed:
-            visit.feed.job.cancel()
+    def present(self, visit: Visit, result: Result | None) -> None:
+        """The one way to change what is on show."""
+        result = result and self.adjusted(visit, result)
+        frame = self.draw(result)  # first, since a saved run may prove undrawable
+        visit.result = result
+        visit.page.show(frame)
+        self._mind_controls(visit)
+        if result is None or result.run.status != "running":
+            visit.page.show({f"kept.{self.name}": _keepsake(result)})
 
-    def _finish(self, visit: Visit) -> Updates:
-        self.cancel(visit)  # the feed may have ended because its connection broke
-        return self._buttons(busy=False)
+    def changed(self, visit: Visit, names: list[str]) -> None:
+        if visit.result and self.adjusted(visit, visit.result) is not visit.result:
+            self.present(visit, visit.result)
+        self._mind_controls(visit)
 
-    def _buttons(self, busy: bool) -> Updates:
-        updates: Updates = {button: gr.update(interactive=not busy) for button in (self.run, self.open)}
-        return updates | {self.stop: gr.update(interactive=busy)}
+    def _mind_controls(self, visit: Visit) -> None:
+        result = visit.result
+        names = self.form.differing(visit.values, result.values) if result else []
+        titles = [*dict.fromkeys(self.form.fields[name].title for name in names)]
+        self.show(visit, stale=HTML.stale(titles, result.origin == RECORDED) if result and titles else "")
 
-    def _save(self, suffix: str, visit: Visit) -> tuple[Any, str]:
-        if (run := visit.run or self._recorded) is None:
-            return gr.skip(), notices.error("There is no run to download yet. Start one first.")
-        return downloads.run_file(run, suffix), ""
+    # The job
 
-    def _open(self, visit: Visit, path: str) -> Updates:
-        name = Path(path).name
+    def run(self, visit: Visit) -> None:
+        self.start(visit, self.order(visit))
+
+    def start(self, visit: Visit, task: Task) -> None:
+        self.stop(visit)  # one job a view, so that Stop reaches all of its work
+        visit.job = self.services.submit(task)
+        visit.task, visit.asked, visit.progress, visit.all_due = task, visit.values, None, 0.0
+
+    def stop(self, visit: Visit) -> None:
+        if visit.job:
+            visit.job.cancel()
+
+    def abandon(self, visit: Visit) -> None:
+        """Stops the job, and shows nothing more of it."""
+        self.stop(visit)
+        visit.job = None
+        self.show(visit, notice="")
+
+    def draw_job(self, visit: Visit) -> None:
+        state = visit.drawn
+        assert state is not None
+        self.show(visit, notice=self.notice_for(visit))
+        if state.run is None or (visit.result and visit.result.run is state.run and not state.finished):
+            return
+        result = Result(state.run, visit.asked, "Replayed" if state.replayed else "")
+        if state.finished or time.monotonic() >= visit.all_due:
+            visit.all_due = time.monotonic() + REDRAW_SECONDS
+            self.present(visit, result)
+        elif frame := self.draw_quickly(result):
+            visit.result = result
+            visit.page.show(frame)
+
+    def notice_for(self, visit: Visit) -> str:
+        state = visit.drawn
+        assert state is not None
+        visit.progress = None if state.finished else state.progress or visit.progress
+        return notices.for_job(state, visit.progress)
+
+    # Files
+
+    def _download(self, suffix: str, visit: Visit) -> Reply:
+        if visit.result is None:
+            self.show(visit, file_notice=notices.error("There is no run to download yet. Start one first."))
+            return None
+        run = visit.result.run.stopped()
+        text = FORMATS[suffix](run, self.report_for(replace(visit.result, run=run)))
+        mark = "\ufeff" * (suffix == ".csv")  # without it, Excel reads UTF-8 as its local code page
+        return {
+            "file": {"name": f"kvlens-{run.kind}-{run.created:%Y%m%d-%H%M%S}{suffix}", "text": mark + text}
+        }
+
+    def _open(self, visit: Visit, upload: Upload) -> None:
+        run = upload.read(self._load)
+        with drawing_saved(run, upload.name):
+            self.draw(Result(run, visit.values, SAVED))
+            result = self.result_of(run, SAVED)
+        misfits = self.form.misfits(result.values)
+        self.abandon(visit)
+        visit.set({name: value for name, value in result.values.items() if name not in misfits})
+        self.present(visit, result)
+        kept_back = "".join(f" Not restored: {reason}" for reason in misfits.values())
+        self.show(visit, file_notice=notices.note(f"Opened {upload.name}, with its settings.{kept_back}"))
+
+    def _load(self, path: Path) -> Run:
+        run = load_run(path).stopped()
+        if run.kind not in self.kinds:
+            raise InputError(f"{path.name} is a {run.kind} run. Open it in its own view.")
+        return run
+
+    def _restore(self, visit: Visit, keepsake: Any) -> None:
+        """A server that has forgotten a page gets each view's last result back from the browser."""
         try:
-            run = load_run(path).stopped()
-            if run.kind not in self._kinds:
-                raise InputError(f"{name} is a {run.kind} run. Open it in its own view.")
-            with drawing_saved(run, name):
-                frame = self._draw_saved(run)
-        except InputError as error:
-            return {self._file_notice: notices.error(str(error))}
-        visit.run, visit.task = run, None
-        updates = {self.panels[name]: value for name, value in frame.items()}
-        return updates | {self._file_notice: notices.note(f"Opened {name}.")}
+            kept = json.loads(keepsake)
+            run = Upload("The last run", kept["run"].encode()).read(self._load)
+            values: Values = {
+                name: bound.clean(kept["values"].get(name, bound.default))
+                for name, bound in self.form.fields.items()
+            }
+            with drawing_saved(run, "The last run"):
+                self.present(visit, Result(run, values, RECORDED if kept["recorded"] else SAVED))
+        except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
+            self.show(visit, file_notice=notices.note("The last run could not be brought back."))
+
+
+def _keepsake(result: Result | None) -> str:
+    if result is None or len(run := result.run.to_json()) > limits.MAX_KEEPSAKE:
+        return ""
+    return json.dumps({"run": run, "values": result.values, "recorded": result.origin == RECORDED})

@@ -1,10 +1,13 @@
 """What a visitor may ask for."""
 
+from kvlens.units import MIB
+
 MAX_NEW_TOKENS = 1024
 MAX_LANES = 3
 MAX_PROMPT_CHARACTERS = 1_000_000  # beyond any model's context; it spares the tokenizer and the browser
-MAX_UPLOAD = "16mb"
-MOST_PAGES = 200  # whose runs are remembered; Gradio would keep 10,000
+MAX_UPLOAD = 16 * MIB
+MAX_KEEPSAKE = 1_500_000  # characters of a run that its browser keeps for the case of a restart
+MOST_PAGES = 200  # whose runs and uploads are remembered
 
 # In public mode
 PUBLIC_NEW_TOKENS = 256
@@ -12,7 +15,7 @@ PUBLIC_PROMPT_BYTES = 12_000  # in UTF-8, which follows the number of tokens mor
 PUBLIC_SPEC_CHARACTERS = 500
 PUBLIC_BUCKET = 1024
 PUBLIC_RESIDUAL = 32  # at least
-PUBLIC_UPLOAD = "4mb"
+PUBLIC_UPLOAD = 4 * MIB
 PUBLIC_QUEUE = 64
 PUBLIC_JOBS_A_PAGE = 3
 REPLAY_SECONDS = 900

@@ -15,12 +15,9 @@ def for_job(state: JobState, latest: Progress | None) -> str:
         return progress(latest)
     if state.replayed and state.run:
         return note("Replayed: the same run was asked for just before, and is computed only once.")
+    if state.abandoned:
+        return note("This run was stopped, since the page was away for more than a minute.")
     return note("Stopped before anything was measured.") if state.cancelled and state.run is None else ""
-
-
-def origin(state: JobState) -> str:
-    """The label of a run that was not measured for this visitor."""
-    return "Replayed" if state.replayed else ""
 
 
 def progress(event: Progress) -> str:

@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import gradio as gr
-
 from kvlens import presets
 from kvlens.caches import parse_spec
 from kvlens.caches.scales import is_scales_id
@@ -20,8 +18,6 @@ from kvlens.runs import Run, Watch
 from kvlens.runs.base import EngineName
 
 from . import gradio_private, limits, zerogpu
-from .links import Links
-from .streaming import Feeds
 
 
 @dataclass
@@ -29,11 +25,9 @@ class Services:
     local: bool  # only then may a visitor name this machine's files, or download whatever they like
     device: str = "auto"
     engine: EngineName = "auto"
-    feeds: Feeds = field(default_factory=Feeds)
     store: EngineStore = field(default_factory=EngineStore)
     models: list[presets.ModelPreset] = field(default_factory=presets.models)  # the menu
-    links: Links = field(default_factory=Links)
-    page: Any = None  # Compare's form, once it is laid out: other tabs follow its model and prompt
+    views: dict[str, Any] = field(default_factory=dict)  # by name, as they are laid out
 
     def __post_init__(self) -> None:
         # Alone at their own machine, a user who runs again wants it measured again.
@@ -42,6 +36,15 @@ class Services:
         self._jobs: list[tuple[str | None, Job]] = []  # with the page that started each
         self._lock = threading.Lock()
         self._last_own_page: str | None = None
+
+    @property
+    def machine(self) -> dict[str, Any]:
+        """The settings that the host chooses, and no visitor."""
+        return {"device": self.device, "engine": self.engine}
+
+    @property
+    def upload_bytes(self) -> int:
+        return limits.MAX_UPLOAD if self.local else limits.PUBLIC_UPLOAD
 
     def submit(self, task: Task) -> Job:
         session = gradio_private.current_session()
@@ -60,12 +63,6 @@ class Services:
             self.store.forget_prefills()
             self._last_own_page = session
         return task.experiment(task.settings, self.store, watch)
-
-    def leave(self, request: gr.Request) -> None:
-        """A page has closed, perhaps before it came for its feed."""
-        for page, job in self._jobs:
-            if page == request.session_hash:
-                job.cancel()
 
     def check_limit(self, what: str, amount: float, most: float) -> None:
         """Refuses, in public mode only, more than `most` of `what`: "new tokens", say."""

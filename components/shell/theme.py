@@ -1,5 +1,6 @@
 """The look of the page. Its fonts come with Gradio, so nothing is fetched from another host."""
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ from gradio.themes.utils.fonts import LocalFont
 
 from kvlens.report import markup
 
-QUIET: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private"}  # for every event
+ROUTES = "/gradio_api/kvlens"  # a proxy's prefix may well be /kvlens, but not this
 _STATIC = Path(__file__).parents[1] / "static"
 
 # The controls have no colour of their own: on this page, a colour always means a lane.
@@ -74,3 +75,23 @@ def stylesheet() -> str:
 def panel(value: str = "", script: str | None = None, **options: Any) -> gr.HTML:
     """Markup of ours. Gradio does not sanitize it, so it comes from a template."""
     return gr.HTML(value, js_on_load=script, apply_default_css=False, **options)
+
+
+def live_panel(name: str, first: str = "", script: str = "", **options: Any) -> gr.HTML:
+    """Markup that `Page.show` replaces. It asks page.js for the latest, since a hidden tab is made late."""
+    follow = f"kvlens.watch('{name}', (content) => (props.shown = content));\n"
+    shown = "${typeof shown === 'string' ? shown : value}"
+    return panel(first, follow + script, html_template=shown, elem_id=name, **options)
+
+
+def drawn_panel(name: str, first: str, script: str, html: str) -> gr.HTML:
+    """JSON that `Page.show` replaces, and that `script` draws into `html` by calling `keepDrawn`."""
+    prelude = f"const panelName = '{name}';\n" + static_text("drawn_panel.js")
+    return panel(first, prelude + script, html_template=html, elem_id=name)
+
+
+def in_browser(
+    event: Callable[..., Any], script: str, inputs: Sequence[Any] = (), outputs: Sequence[Any] = ()
+) -> Any:
+    """Handles one of Gradio's events without asking the server."""
+    return event(None, [*inputs], [*outputs], js=script, show_progress="hidden", api_visibility="private")

@@ -1,20 +1,45 @@
-// Tells the server which token was chosen, by a click or by the arrow keys.
-function choose(token) {
-  const lane = token.closest("[data-lane]").dataset.lane;
-  element.querySelector(".chosen")?.classList.remove("chosen");
-  token.classList.add("chosen");
-  trigger("click", { lane: Number(lane), index: Number(token.dataset.index) });
+// A token is chosen by a click, by the arrow keys, or on the divergence chart. The server draws its detail.
+let chosen = null;
+const inspect = (lane, index) => kvlens.act("compare", "inspect", { lane: Number(lane), index: Number(index) });
+
+function mark() {
+  const token = chosen && element.querySelector(`[data-lane="${chosen[0]}"] [data-index="${chosen[1]}"]`);
+  for (const other of element.querySelectorAll(".chosen")) if (other !== token) other.classList.remove("chosen");
+  if (token && !token.classList.contains("chosen")) token.classList.add("chosen");
+  return token;
 }
+
+function choose(token) {
+  chosen = [token.closest("[data-lane]").dataset.lane, token.dataset.index];
+  mark();
+  inspect(...chosen);
+}
+
+// Until the page is laid out anew, there is nothing to scroll to.
+function reveal() {
+  const token = mark();
+  if (!token?.offsetParent) return;
+  token.scrollIntoView({ block: "nearest" });
+  document.getElementById("detail").scrollIntoView({ block: "nearest" });
+}
+
+kvlens.watch("chosen", (place) => {
+  chosen = place ? place.split(" ") : null;
+  requestAnimationFrame(reveal);
+});
+new MutationObserver(mark).observe(element, { subtree: true, childList: true, attributeFilter: ["class"] });
 
 element.addEventListener("click", (event) => {
   const token = event.target.closest("[data-index]");
   if (token) choose(token);
+  const worst = event.target.closest("[data-worst]");
+  if (worst) inspect(worst.closest("[data-lane]").dataset.lane, worst.dataset.worst);
 });
 
 element.addEventListener("keydown", (event) => {
   const step = { ArrowLeft: "previousElementSibling", ArrowRight: "nextElementSibling" }[event.key];
   if (!step) return;
-  const chosen = event.target.querySelector(".chosen");
-  const token = chosen ? chosen[step] : event.target.querySelector("[data-index]");
+  const from = event.target.querySelector(".chosen");
+  const token = from ? from[step] : event.target.querySelector("[data-index]");
   if (token) choose(token);
 });

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kvlens.inputs.textfiles import write_atomically
 from kvlens.report import markup
-from kvlens.report.document import Block, Chart, Datum, Table, Text, Verbatim
+from kvlens.report.document import Block, Chart, Datum, Report, Table, Text, Verbatim
 from kvlens.report.runs import provenance, report_of
 from kvlens.runs import Run
 
@@ -17,23 +17,23 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")  # noqa: RUF0
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|^[#+-]")  # inside a word, _ is plain
 
 
-def to_json(run: Run) -> str:
+def to_json(run: Run, report: Report | None = None) -> str:
     return run.to_json() + "\n"
 
 
-def to_csv(run: Run) -> str:
-    return csv_text(report_of(run).records)
+def to_csv(run: Run, report: Report | None = None) -> str:
+    return csv_text((report or report_of(run)).records)
 
 
-def to_markdown(run: Run) -> str:
-    report = report_of(run)
+def to_markdown(run: Run, report: Report | None = None) -> str:
+    report = report or report_of(run)
     parts = [f"# {markdown_text(report.title)}", markdown_text(provenance(run))]
     parts += [*filter(None, map(_markdown_block, report.blocks)), markdown_text(_versions(run))]
     return "\n\n".join(parts) + "\n"
 
 
-def to_html(run: Run) -> str:
-    report, caption = report_of(run), provenance(run)
+def to_html(run: Run, report: Report | None = None) -> str:
+    report, caption = report or report_of(run), provenance(run)
     scripts = []
     if any(isinstance(block, Chart) for block in report.blocks):
         plotly = (files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
@@ -43,7 +43,8 @@ def to_html(run: Run) -> str:
     return str(markup.HTML.page(report.title, body, _versions(run), style, scripts, payload))
 
 
-FORMATS: dict[str, Callable[[Run], str]] = {
+# Each takes a run, and may take a report to write in place of the run's own.
+FORMATS: dict[str, Callable[..., str]] = {
     ".json": to_json,
     ".html": to_html,
     ".csv": to_csv,

@@ -1,8 +1,7 @@
 """The Plan view: will it fit? It is worked out again whenever a control changes."""
 
-from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Generator
+from functools import partial
 from typing import Any
 
 import gradio as gr
@@ -14,173 +13,168 @@ from kvlens.plan.configs import shipped_geometries
 from kvlens.plan.model import ModelFacts, describe_model, find_model
 from kvlens.report.labels import LANE_COLOURS
 from kvlens.runs import Progress, Run, Watch
-from kvlens.runs.plan import DEFAULT_CACHES, DEFAULT_MODEL, ITEMSIZES, WEIGHT_BITS, PlanSettings
+from kvlens.runs.plan import DEFAULT_CACHES, DEFAULT_MODEL, ITEMSIZES, WEIGHT_BITS, Plan, PlanSettings
 
-from ...shell import charts, links, notices
+from ...shell import charts, notices
+from ...shell.form import Values
 from ...shell.menus import cache_menu
+from ...shell.page import Frame, Visit
 from ...shell.services import Services
-from ...shell.theme import QUIET, panel
-from ...shell.values import Updates, Values
+from ...shell.theme import live_panel, panel
+from ...shell.uploads import Upload, name_in
+from ...shell.view import Looks, View
 from . import markup as views
 
 UPLOADED = "uploaded config"  # with its space, it can be no Hub id
 MAX_CACHES = len(LANE_COLOURS) + 1
-PATIENCE_SECONDS = 0.5
-# A plan that waits for the runner must not hold up those that need no waiting.
-_SHARED: dict[str, Any] = QUIET | {"concurrency_id": "plan", "concurrency_limit": 8}
+_NO_PLAN = {"plan-summary": "", "plan-charts": "[]", "plan-working": ""}
 
 
-@dataclass
-class ChosenModels:
-    """One open page. It stays on the server, and handlers change it in place."""
+class PlanView(View):
+    link_notice = "file-notice"
 
-    uploaded: ModelFacts | None = None
-    typed: tuple[str, ModelFacts] | None = None  # the last model from outside the menu
-
-
-class PlanView:
     def __init__(self, services: Services) -> None:
-        self._services = services
+        super().__init__(services, "plan")
+        self.form.blamed = {"device_bytes": "memory", "reserve_bytes": "reserve"}
         self._shipped = [geometry.name for geometry in shipped_geometries()]
         self._menu = {name: name for name in self._shipped} | {
             model.name: model.id for model in services.models
         }
         self._known = {DEFAULT_MODEL: find_model(DEFAULT_MODEL)}  # the menu's models, shared by all visitors
-        self._visit = gr.State(ChosenModels())
-        with gr.Row(elem_id="plan"):
-            with gr.Column(elem_id="plan-controls", min_width=0):
+        with gr.Row(elem_id="plan", elem_classes="workbench"):
+            with gr.Column(elem_id="plan-controls", elem_classes="controls", min_width=0):
                 self._lay_out_controls()
             with gr.Column(elem_id="plan-results", min_width=0):
                 self._lay_out_results()
-        inputs = {self._visit, self._model, self._caches, *self._fields.values()}
-        outputs = [self._notice, *self._panels]
-        changes = [control.change for control in (self._model, self._caches, *self._fields.values())]
-        gr.on(changes, self._update, inputs, outputs, trigger_mode="always_last", **_SHARED)
-        self._upload.upload(self._open, inputs | {self._upload}, [self._model, *outputs], **_SHARED)
-        services.links.offer("plan", links.by_label(inputs), self._link, self._link_line, self._notice)
 
     def _lay_out_controls(self) -> None:
+        form, local = self.form, self.services.local
         self._model = gr.Dropdown(
             list(self._menu.items()),
             value=DEFAULT_MODEL,
             label="Model to plan for",
-            info="Or type a Hub id, a folder or a file." if self._services.local else None,
-            allow_custom_value=self._services.local,
+            info="Or type a Hub id, a folder or a file." if local else None,
+            allow_custom_value=local,
         )
-        self._upload = gr.UploadButton("Open a config.json", size="sm")
-        self._caches = cache_menu("Caches to plan", list(DEFAULT_CACHES))
-        narrow: dict[str, Any] = {"min_width": 60}
+        form.add("model", self._model, read=self._allowed, open_ended=True)
+        form.add(
+            "config",
+            self.upload_button("Open a config.json", self._take, "file-notice", size="sm"),
+            optional=True,
+        )
+        cache_menu(self, "Caches to plan", list(DEFAULT_CACHES), MAX_CACHES)
         with gr.Row():
-            tokens = gr.Number(16384, label="Context, tokens", precision=0, **narrow)
-            batch = gr.Number(8, label="Batch", precision=0, **narrow)
+            form.count("tokens", "Context, tokens", 16384)
+            form.count("batch", "Batch", 8)
         with gr.Row():
-            memory = gr.Textbox("24 GiB", label="Memory", max_lines=1, **narrow)
-            devices = gr.Number(1, label="Devices", precision=0, **narrow)
-            reserve = gr.Textbox("10%", label="Reserve", max_lines=1, **narrow)
+            form.text("memory", "Memory", "24 GiB")
+            form.count("devices", "Devices", 1)
+            form.text("reserve", "Reserve", "10%")
         panel('<p class="aside">Memory and reserve are those of one device.</p>')
+        narrow: dict[str, Any] = {"filterable": False, "min_width": 60}
         with gr.Row():
             widths = [(f"{bits} bits", bits) for bits in WEIGHT_BITS]
-            weight_bits = gr.Dropdown(widths, value=16, label="Weights", filterable=False, **narrow)
-            dtype = gr.Dropdown(list(ITEMSIZES), label="Compute dtype", filterable=False, **narrow)
-        self._fields: dict[str, Any] = {
-            "tokens": tokens,
-            "batch": batch,
-            "memory": memory,
-            "devices": devices,
-            "reserve": reserve,
-            "weight_bits": weight_bits,
-            "dtype": dtype,
-        }
-        self._notice = panel(elem_id="plan-notice")
+            form.add("weight_bits", gr.Dropdown(widths, value=16, label="Weights", **narrow))
+            form.add("dtype", gr.Dropdown(list(ITEMSIZES), label="Compute dtype", **narrow))
+        with gr.Column(elem_classes="action-bar", min_width=0):
+            self.line("notice")
+            self.line("file-notice")
 
     def _lay_out_results(self) -> None:
-        values = {control: control.value for control in (self._caches, *self._fields.values())}
-        first = plan(self._known[DEFAULT_MODEL], self._settings(values))
-        self._panels = [
-            panel(views.summary(first), elem_id="plan-summary"),
-            charts.chart_row(views.CHARTS, views.figures(first), name="plan-charts"),
-            panel(views.working(first), elem_id="plan-working"),
-        ]
-        self._link = gr.Button("Link to these settings", size="md")
-        self._link_line = self._services.links.line()
+        first = _draw(plan(self._known[DEFAULT_MODEL], self._settings(self.form.defaults)))
+        live_panel("plan-summary", first["plan-summary"])
+        charts.chart_row("plan-charts", views.CHARTS, first["plan-charts"])
+        live_panel("plan-working", first["plan-working"])
+        self.lay_out_link_button()
+        self.lay_out_link()
+
+    def _allowed(self, typed: str) -> str:
+        name = str(typed).strip()
+        return name if name in (UPLOADED, *self._shipped) else self.services.allowed_model(name)
 
     def _settings(self, values: Values) -> PlanSettings:
-        """Checks what the page sent: nothing that only the browser enforces can be relied on."""
-        typed = values[self._caches] or []
-        if not 1 <= len(typed) <= MAX_CACHES:
-            raise InputError(f"Choose from 1 to {MAX_CACHES} caches to plan.")
-        fields = {name: values[control] for name, control in self._fields.items()}
-        if empty := [self._fields[name].label for name, value in fields.items() if value in (None, "")]:
-            raise InputError(f"{empty[0]} is empty. Fill it in.")
-        return PlanSettings.typed(caches=[self._services.allowed_spec(spec) for spec in typed], **fields)
+        if not 1 <= len(values["caches"]) <= MAX_CACHES:
+            raise self.form.error("caches", f"Choose from 1 to {MAX_CACHES} caches to plan.")
+        names = [name for name in self.form.fields if name not in ("model", "config")]
+        return PlanSettings.typed(**{name: self.form.read(name, values) for name in names})
 
-    def _update(self, values: Values) -> Iterator[Updates]:
-        try:
-            settings = self._settings(values)
-            model = yield from self._chosen_model(values[self._model], values[self._visit])
-            made = plan(model, settings, leave_out_refused=True)
-        except InputError as error:
-            yield self._refusal(error)
-            return
-        shown = views.summary(made), views.figures(made), views.working(made)
-        yield {self._notice: "", **dict(zip(self._panels, shown, strict=True))}
+    def looks(self, visit: Visit) -> Looks:
+        name = name_in(visit.values["config"])
+        return {
+            self._model: {"choices": [(f"{name} (uploaded)", UPLOADED)] * bool(name) + [*self._menu.items()]}
+        }
 
-    def _chosen_model(self, typed: str | None, visit: ChosenModels) -> Generator[Updates, None, ModelFacts]:
-        name = (typed or "").strip()
-        name = self._menu.get(name, name)  # a menu that takes free text may hand back a choice's label
-        if visit.uploaded and name in (UPLOADED, _upload_label(visit.uploaded)):
-            return visit.uploaded
-        if name not in self._shipped:
-            self._services.allowed_model(name)
-        if name in self._menu.values():
-            if name not in self._known:
-                self._known[name] = yield from self._on_runner(lambda: find_model(name))
+    def linked(self, visit: Visit) -> dict[str, Any]:
+        return {name: value for name, value in super().linked(visit).items() if value != UPLOADED}
+
+    def uploads_in_use(self, visit: Visit) -> list[str]:
+        return super().uploads_in_use(visit) if visit.values["model"] == UPLOADED else []
+
+    def forget_notices(self, visit: Visit) -> None:
+        """A refusal holds until the plan is worked out again."""
+        self.show(visit, file_notice="")
+
+    def _take(self, visit: Visit, upload: Upload) -> None:
+        """One that proves to be no config is chosen all the same: its name must never head another's plan."""
+        visit.keep("config", upload)
+        visit.set({"model": UPLOADED})
+        self.changed(visit, [])
+
+    def changed(self, visit: Visit, names: list[str]) -> None:
+        with self.refusing(visit):
+            model = None
+            try:
+                model = self._chosen_model(visit)
+            finally:
+                if model is None:
+                    visit.page.show(_NO_PLAN)
+            if model:
+                visit.page.show(_draw(plan(model, self._settings(visit.values), leave_out_refused=True)))
+                self.show(visit, notice="")
+
+    def ended(self, visit: Visit) -> None:
+        if visit.drawn and visit.drawn.error:
+            visit.notes["found"].append(InputError(visit.drawn.error))
+        self.changed(visit, [])
+
+    def draw_job(self, visit: Visit) -> None:
+        if visit.drawn and visit.drawn.progress:
+            self.show(visit, notice=notices.progress(visit.drawn.progress))
+
+    def _chosen_model(self, visit: Visit) -> ModelFacts | None:
+        """None while it is being read. A page remembers the last one that it read, or its refusal."""
+        name = self.form.read("model", visit.values)
+        upload = visit.upload("config") if name == UPLOADED else None
+        wanted = upload.mark if upload else name
+        if visit.notes.get("wanted") != wanted:
+            if visit.job:
+                visit.job.cancel()
+            visit.job, visit.notes = None, {"wanted": wanted, "found": []}
+        found = visit.notes["found"]
+        if name in self._known:
             return self._known[name]
-        if visit.typed and visit.typed[0] == name:
-            return visit.typed[1]
-        model = yield from self._on_runner(lambda: find_model(name))
-        visit.typed = name, model
-        return model
-
-    def _open(self, values: Values) -> Iterator[Updates]:
-        path = Path(values[self._upload])
-        try:
-            document = read_json_object(path)
-            model = yield from self._on_runner(lambda: describe_model(path.name, document))
-        except InputError as error:
-            yield self._refusal(error)
-            return
-        values[self._visit].uploaded = model
-        choices = [(_upload_label(model), UPLOADED), *self._menu.items()]
-        yield {self._model: gr.update(choices=choices, value=UPLOADED)}
-        yield from self._update(
-            {**values, self._model: UPLOADED}
-        )  # a second upload leaves the menu unchanged
-
-    def _on_runner(self, describe: Callable[[], ModelFacts]) -> Generator[Updates, None, ModelFacts]:
-        """Building a model, even an empty one, changes global settings of torch that a run relies on."""
-        found: list[ModelFacts] = []
-
-        def experiment(watch: Watch) -> Generator[Run, None, None]:
-            watch(Progress("Reading the model's config"))
-            found.append(describe())
-            yield from ()  # the result is not a run
-
-        job = self._services.runner.submit(experiment)
-        state = job.state
-        try:
-            while not state.finished:
-                if (state := job.wait(state, PATIENCE_SECONDS)).progress:
-                    yield {self._notice: notices.progress(state.progress)}
-        finally:
-            job.cancel()
-        if not found:
-            raise InputError(state.error or "The model could not be read. Choose it again.")
-        return found[0]
-
-    def _refusal(self, error: InputError) -> Updates:
-        return {self._notice: notices.error(str(error))}
+        if not found and visit.job is None:
+            describe = partial(_describe_upload, upload) if upload else partial(find_model, name)
+            visit.job = self.services.runner.submit(partial(_reading, describe, found))
+        if found and isinstance(found[0], InputError):
+            raise InputError(str(found[0]))
+        if found and name in self._menu.values():
+            self._known[name] = found[0]
+        return next(iter(found), None)
 
 
-def _upload_label(model: ModelFacts) -> str:
-    return f"{model.name} (uploaded)"
+def _describe_upload(upload: Upload) -> ModelFacts:
+    return describe_model(upload.name, upload.read(read_json_object))
+
+
+def _reading(
+    describe: Callable[[], ModelFacts], found: list[ModelFacts | InputError], watch: Watch
+) -> Generator[Run, None, None]:
+    """Building a model, even an empty one, changes global settings of torch that a run relies on."""
+    watch(Progress("Reading the model's config"))
+    found.append(describe())
+    yield from ()  # the result is not a run
+
+
+def _draw(made: Plan) -> Frame:
+    return dict(zip(_NO_PLAN, (views.summary(made), views.figures(made), views.working(made)), strict=True))

@@ -1,0 +1,113 @@
+"""What the server holds for one browser tab. The browser has the controls' values, and sends them along."""
+
+import secrets
+import threading
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import gradio as gr
+
+from kvlens.errors import InputError
+from kvlens.runner import Job, JobState, Task
+from kvlens.runs import Progress, Run
+
+from .form import Form, Values, around
+from .uploads import Upload, name_in
+
+Frame = dict[str, str]  # the contents of panels, by name
+
+
+@dataclass(frozen=True)
+class Result:
+    """A run and its identity. All of a view's panels, and its downloads, are drawn from one of these."""
+
+    run: Run
+    values: Values  # of the controls that describe it
+    origin: str = ""  # if it was not measured for this visitor: "Recorded run", "Saved run" or "Replayed"
+
+    @property
+    def label(self) -> str:
+        return self.origin or self.run.status.capitalize()
+
+
+class Page:
+    def __init__(self) -> None:
+        self.key = secrets.token_urlsafe()  # known only to its tab
+        self.lock = threading.RLock()  # held by whoever draws or acts
+        self.visits: dict[str, Visit] = {}  # by view
+        self.values: dict[str, Any] = {}  # of all controls, by key
+        self.patch: dict[str, Any] = {}  # those that the present request has set
+        self.spared: Collection[str] = ()  # those that the visitor edited after the edit being followed
+        self.version = 0
+        self._panels: dict[str, tuple[int, str]] = {}
+
+    @property
+    def jobs(self) -> list[Job]:
+        return [job for visit in self.visits.values() if (job := visit.job)]
+
+    def show(self, frame: Frame) -> None:
+        for name, content in frame.items():
+            if name not in self._panels or self._panels[name][1] != content:
+                self._panels[name] = self.version + 1, content
+                self.version += 1
+
+    def shown_since(self, version: int) -> Frame:
+        return {name: content for name, (changed, content) in [*self._panels.items()] if changed > version}
+
+    def bring_forward(self, block: Any) -> None:
+        self.patch.update(fold_of(part) for part in around(block) if isinstance(part, gr.Tab))
+
+    def unfold(self, block: Any) -> None:
+        self.patch.update(fold_of(part) for part in around(block) if isinstance(part, gr.Accordion))
+
+
+def fold_of(part: gr.Tab | gr.Accordion) -> tuple[str, Any]:
+    """The key and the value that say that a tab is chosen, or an accordion open."""
+    if isinstance(part, gr.Accordion):
+        return f"open.{part.label}", True
+    assert part.parent is not None
+    return f"tabs.{getattr(part.parent.children[0], 'label', '')}", part.id
+
+
+@dataclass
+class Visit:
+    """One view on one page."""
+
+    page: Page
+    form: Form
+    known: Values  # as the view last saw them
+    result: Result | None = None  # on show
+    uploads: dict[str, Upload] = field(default_factory=dict)  # by field
+    notes: dict[str, Any] = field(default_factory=dict)  # whatever else the view keeps
+
+    job: Job | None = None  # until the view has dealt with its end
+    task: Task | None = None
+    asked: Values = field(default_factory=dict)  # when the job was started
+    progress: Progress | None = None
+    drawn: JobState | None = None
+    drawn_at: float = 0.0
+    all_due: float = 0.0  # when the panels that are dear to draw may be drawn again
+
+    @property
+    def values(self) -> Values:
+        return {name: self.page.values[bound.key] for name, bound in self.form.fields.items()}
+
+    def set(self, values: Values) -> None:
+        """Changes controls. Do so only in answer to something that the visitor did."""
+        for name, value in values.items():
+            key = self.form.fields[name].key
+            if key not in self.page.spared and self.page.values[key] != value:
+                self.page.values[key] = self.page.patch[key] = value
+
+    def keep(self, name: str, upload: Upload) -> None:
+        self.uploads[name] = upload
+        self.set({name: upload.mark})
+
+    def upload(self, name: str) -> Upload | None:
+        """The file that a field stands for. Nothing else ever stands in for one that is gone."""
+        if not (mark := self.values[name]):
+            return None
+        if name not in self.uploads or self.uploads[name].mark != mark:
+            raise InputError(f"The server does not have {name_in(mark)}. Upload it again.")
+        return self.uploads[name]
