@@ -1,6 +1,7 @@
 """Reads presets/: the model menu, the prompts, and the run that the app opens on."""
 
 import tomllib
+from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
@@ -8,6 +9,8 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kvlens.errors import InputError, describe_invalid
+from kvlens.inputs.chats import read_chat
+from kvlens.inputs.conversation import Conversation
 from kvlens.inputs.textfiles import read_text
 
 SCHEMA = 1
@@ -27,7 +30,16 @@ class PromptPreset(Preset):
     name: str
     title: str
     text: str = Field(min_length=1)
-    answer: str | None = None  # looked for in each lane's text
+    answer: str | None = None  # looked for in each lane's last reply
+    system: str = ""
+    history: Conversation | None = None
+    follow_ups: list[str] = []
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The fields of a comparison on it."""
+        talk = {"system": self.system, "history": self.history, "follow_ups": self.follow_ups}
+        return {"prompt": self.text, "preset": self.name, "expected_answer": self.answer, **talk}
 
 
 _P = TypeVar("_P", bound=Preset)
@@ -54,8 +66,20 @@ def prompts() -> list[PromptPreset]:
     ]
 
 
+def menu() -> list[PromptPreset]:
+    """Compare's: the prompts, and then the conversations."""
+    return prompts() + [_conversation(entry) for entry in entries_of("conversations")]
+
+
+def _conversation(entry: dict[str, Any]) -> PromptPreset:
+    chat = {name: entry.pop(name) for name in ("messages", "tools") if name in entry}
+    fields = read_chat(chat, Counter()).as_settings()
+    talk = {"text": fields["prompt"], "system": fields["system"], "history": fields["history"]}
+    return validated(PromptPreset, entry | talk, "conversations")
+
+
 def prompt(name: str) -> PromptPreset:
-    known = {preset.name.lower(): preset for preset in prompts()}
+    known = {preset.name.lower(): preset for preset in menu()}
     if (preset := known.get(name.strip().lower())) is None:
         raise InputError(f"There is no preset named {name!r}. Choose one of: {', '.join(known)}.")
     return preset

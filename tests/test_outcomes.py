@@ -53,6 +53,14 @@ def test_loops_and_never_finishing():
     assert judge(reply(CALL[:50] + " " * 14, ended=False), reply(CALL)).lost == []  # only the limit ended it
 
 
+def test_a_call_that_the_file_shows_to_be_wrong_sets_no_standard():
+    other_function, other_port = CALL.replace("get_tide", "get_wind"), CALL.replace("Leith", "Perth")
+    assert judge(reply(other_port), reply(other_function), logged=CALL).lost == []
+    assert judge(reply(CALL[:-1]), reply(other_function), logged=CALL).lost == ["parses"]
+    assert judge(reply(CALL), reply(other_port), logged=CALL).lost == []
+    assert judge(reply(other_port), reply(CALL), logged=CALL).lost == ["same_arguments"]
+
+
 def test_the_models_own_failures_are_not_the_caches():
     looping = reply("the tide of " * 20, ended=False)
     assert judge(looping, looping, "Leith").lost == judge(reply(PROSE), reply(CALL[:-1])).lost == []

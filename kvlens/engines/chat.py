@@ -54,8 +54,8 @@ class ChatFormat:
         if rest := self._after(held, self.prompt_text(conversation)):
             return rest
         self._note(
-            "The next turn goes on from the very tokens that were written. A fresh run would read that "
-            "reply as other tokens, because the template or the tokenizer spells it another way."
+            "A follow-up goes on from the very tokens that were read and written. A fresh run of the whole "
+            "conversation would spell the earlier turns with other tokens."
         )
         *earlier, _, question = conversation.messages
         marked = conversation.with_messages([*earlier, Message(role="assistant", content=_MARK), question])

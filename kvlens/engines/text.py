@@ -20,8 +20,7 @@ def encode_prompt(
     tokenizer: Any, prompt: str, raw: bool, new_tokens: int, max_positions: int | None
 ) -> list[int]:
     check_prompt(prompt)
-    if max_positions and len(prompt) > _MOST_CHARACTERS_A_TOKEN * max_positions:
-        raise InputError(f"The prompt is too long: this model takes {max_positions:,} tokens. Shorten it.")
+    check_length(prompt, max_positions)
     prompt = normalize_line_ends(prompt)
     templated = bool(tokenizer.chat_template) and not raw
     if templated:
@@ -35,14 +34,24 @@ def encode_prompt(
     ids = list(tokenizer(prompt, add_special_tokens=not templated, verbose=False)["input_ids"])
     if not ids:
         raise InputError("The prompt gave no tokens. Check that the model has its tokenizer files.")
-    if max_positions and len(ids) + new_tokens > max_positions:
-        room = max_positions - len(ids)
+    check_room(len(ids), new_tokens, max_positions)
+    return ids
+
+
+def check_length(text: str, max_positions: int | None) -> None:
+    if max_positions and len(text) > _MOST_CHARACTERS_A_TOKEN * max_positions:
+        raise InputError(f"The prompt is too long: this model takes {max_positions:,} tokens. Shorten it.")
+
+
+def check_room(tokens: int, new_tokens: int, max_positions: int | None, turns: int = 1) -> None:
+    if max_positions and tokens + turns * new_tokens > max_positions:
+        room = (max_positions - tokens) // turns
         way_out = f"Shorten it, or ask for at most {room:,} new tokens." if room > 0 else "Shorten it."
+        each = f" in each of {turns} turns" * (turns > 1)
         raise InputError(
-            f"The prompt is too long: its {len(ids):,} tokens and {new_tokens:,} new ones are over "
+            f"The prompt is too long: its {tokens:,} tokens and {new_tokens:,} new ones{each} are over "
             f"the {max_positions:,} that this model takes. {way_out}"
         )
-    return ids
 
 
 class Transcript:

@@ -1,6 +1,6 @@
 """A conversation, whichever format it came in."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
@@ -56,6 +56,20 @@ class Conversation(_Part):
 
     def before_reply(self) -> tuple[Self, Message | None]:
         """What the last reply answers, and that reply if the conversation ends with it."""
-        if self.messages[-1].role == "assistant" and not self.follow_ups:
+        if self.messages and self.messages[-1].role == "assistant" and not self.follow_ups:
             return self.with_messages(self.messages[:-1]), self.messages[-1]
         return self, None
+
+    def as_settings(self) -> dict[str, Any]:
+        """The fields of a comparison in which the lanes write its last reply."""
+        messages = list(self.before_reply()[0].messages)
+        system = messages.pop(0).content if messages and messages[0].role == "system" else ""
+        prompt = messages.pop().content if messages and messages[-1].role == "user" else ""
+        history = Conversation(messages=messages, tools=self.tools) if messages or self.tools else None
+        return {
+            "prompt": prompt,
+            "system": system,
+            "history": history,
+            "follow_ups": self.follow_ups,
+            "expected_answer": self.answer,
+        }

@@ -31,9 +31,14 @@ class _Json(NamedTuple):
         return [call for item in items if (call := _as_call(item))]
 
 
-def judge(reply: Reply, reference: Reply, answer: str | None = None) -> Outcome:
-    """Nothing that the reference also gets wrong is held against the reply."""
+def judge(reply: Reply, reference: Reply, answer: str | None = None, logged: str = "") -> Outcome:
+    """Nothing that the reference also gets wrong is held against the reply. `logged` is the reply in the
+    user's file, which shows where the reference's call is the wrong one."""
     passed, theirs = _checks(reply, reference, answer), _checks(reference, reference, answer)
+    if "same_function" in passed and (wanted := _calls_in(logged)):
+        called = _calls_in(reference.text)
+        if _names(called) != _names(wanted) or called != wanted == _calls_in(reply.text):
+            del passed["same_function"], passed["same_arguments"]
     lost = [check for check in passed if theirs[check] and not passed[check]]
     if "finishes" in lost and len(reply.token_ids) < PATIENCE * len(reference.token_ids):
         lost.remove("finishes")
@@ -48,9 +53,9 @@ def _checks(reply: Reply, reference: Reply, answer: str | None) -> dict[Check, b
     was_cut = not reply.ended and len(reply.token_ids) < PATIENCE * len(reference.token_ids)
     if theirs and (ours or not was_cut):
         if theirs.calls:
-            calls = ours.calls if ours else []
+            calls = _calls_in(reply.text)
             checks["parses"] = bool(calls)
-            checks["same_function"] = [name for name, _ in calls] == [name for name, _ in theirs.calls]
+            checks["same_function"] = _names(calls) == _names(theirs.calls)
             checks["same_arguments"] = calls == theirs.calls
         elif theirs.is_bare:
             checks["parses"] = ours is not None and ours.is_bare
@@ -88,6 +93,15 @@ def _json_in(text: str) -> _Json | None:
             return None
         values.append(value)
     return _Json(values, not _WRAPPING.sub("", prose + text[at:])) if values else None
+
+
+def _calls_in(text: str) -> list[tuple[str, Any]]:
+    found = _json_in(text)
+    return found.calls if found else []
+
+
+def _names(calls: list[tuple[str, Any]]) -> list[str]:
+    return [name for name, _ in calls]
 
 
 def _as_call(item: Any) -> tuple[str, Any] | None:

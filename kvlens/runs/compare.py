@@ -4,7 +4,9 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from kvlens.inputs.conversation import MOST_FOLLOW_UPS, Conversation, Message
 from kvlens.runs.base import MOST_LANES, ModelSettings, Record, Run
+from kvlens.runs.outcomes import Outcome
 
 Candidate = tuple[str, float]  # a token's text and its probability
 
@@ -18,14 +20,39 @@ class CompareSettings(ModelSettings):
     temperature: float = Field(default=0.0, ge=0.0, le=100.0)
     seed: int = Field(default=0, ge=0, lt=2**63)
     preset: str | None = None
-    expected_answer: str | None = None  # looked for in each lane's text
+    expected_answer: str | None = None  # looked for in each lane's last reply
     timing: Literal["sampled", "every-step"] = "sampled"  # see `Lane.timed_steps`
+    system: str = ""
+    history: Conversation | None = (
+        None  # the tools, and the messages before the prompt, which may then be empty
+    )
+    follow_ups: list[str] = Field(default=[], max_length=MOST_FOLLOW_UPS)  # each after the reference's reply
+    # A secret of the caller's, under which the caches are kept, so that a run with one more follow-up
+    # need not write the earlier turns again.
+    talk: str | None = Field(default=None, exclude=True)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the first turn is only a prompt."""
+        return not self.system.strip() and self.history is None
+
+    @property
+    def conversation(self) -> Conversation:
+        """What the first turn answers."""
+        history = self.history or Conversation()
+        system = [Message(role="system", content=self.system)] if self.system.strip() else []
+        prompt = [Message(role="user", content=self.prompt)] if self.prompt.strip() else []
+        return Conversation().model_copy(
+            update={"messages": system + history.messages + prompt, "tools": history.tools}
+        )
 
 
 class Divergence(Record):
     """A twin's distribution against the reference's, given the reference's text so far."""
 
-    index: int = Field(ge=1)  # of the reference's new token; token 0 comes from the shared prefill
+    index: int = Field(
+        ge=0
+    )  # of the reference's new token; a first turn's token 0 is from the shared prefill
     kl: float = Field(ge=0.0)  # nats
     agrees: bool  # on the most likely token
     probability_change: float  # of the reference's token
@@ -55,6 +82,7 @@ class Lane(Record):
     pieces: list[str] = []  # the text that each token completed; they join to `text`
     first_divergence: int | None = None  # index of the first token unlike the reference's
     answer_found: bool | None = None
+    outcome: Outcome | None = None  # once it and the reference have finished
 
     cache_bytes: int = 0
     spare_bytes: int = 0  # the part of `cache_bytes` that holds nothing yet
@@ -78,10 +106,20 @@ class Lane(Record):
     top1_agreement: float | None = None
 
 
+class Turn(Record):
+    prompt_tokens: int
+    lanes: list[Lane] = Field(min_length=1, max_length=MOST_LANES)
+
+
 class CompareRun(Run):
+    """Its prompt and its lanes are those of the latest turn."""
+
     kind: Literal["compare"] = "compare"
     settings: CompareSettings
     prompt_tokens: int
+    prompt_text: str | None = None  # of a conversation, as the model read it
+    notes: list[str] = Field(default=[], max_length=16)
+    earlier: list[Turn] = Field(default=[], max_length=MOST_FOLLOW_UPS)
     prefill_seconds: float
     prefill_reused: bool = False
     projection: str = ""  # such as "Mistral-7B at 32,000 tokens"
@@ -89,6 +127,10 @@ class CompareRun(Run):
     long_text_tokens: int | None = None
     reference_top: list[list[Candidate]] = []  # for each of the reference's new tokens
     lanes: list[Lane] = Field(min_length=1, max_length=MOST_LANES)  # the reference first
+
+    @property
+    def turns(self) -> list[Turn]:
+        return [*self.earlier, Turn(prompt_tokens=self.prompt_tokens, lanes=self.lanes)]
 
     @field_validator("settings", mode="before")
     @classmethod
@@ -99,6 +141,10 @@ class CompareRun(Run):
     @model_validator(mode="after")
     def _tokens_line_up(self) -> Self:
         tokens = len(self.lanes[0].token_ids)
+        if len(self.earlier) > len(self.settings.follow_ups) or any(
+            len(turn.lanes) != len(self.lanes) for turn in self.earlier
+        ):
+            raise ValueError("its turns, follow-ups and lanes do not line up")
         if len(self.reference_top) != tokens:
             raise ValueError("reference_top needs one entry for each token of the reference")
         for lane in self.lanes:

@@ -15,7 +15,7 @@ class CalibratedComparison(CompareSettings):
 def compare_calibrated(
     order: CalibratedComparison, store: EngineStore, watch: Watch = ignore
 ) -> Generator[Run, None, None]:
-    fields = order.model_dump()
+    fields = dict(order)
     if order.calibrated:
         scales = shipped_scales(order, store, watch)
         fields["caches"] = [

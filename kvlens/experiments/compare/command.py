@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
@@ -12,7 +12,8 @@ from rich.panel import Panel
 from kvlens import presets, terminal
 from kvlens.errors import InputError
 from kvlens.experiments.compare import compare
-from kvlens.experiments.compare.report import CAVEAT
+from kvlens.experiments.compare.opening import read_conversation
+from kvlens.experiments.compare.report import CAVEAT, by_turn
 from kvlens.experiments.compare.tables import stats_table
 from kvlens.experiments.compare.verdicts import verdict
 from kvlens.inputs.textfiles import read_text
@@ -28,9 +29,17 @@ def command(
     model: terminal.Model = terminal.DEFAULT_MODEL,
     prompt: Annotated[str | None, typer.Option(help="The prompt itself.")] = None,
     prompt_file: Annotated[Path | None, typer.Option(help="A text file that holds the prompt.")] = None,
-    preset: Annotated[
-        str | None, typer.Option(help=", ".join(item.name for item in presets.prompts()))
+    messages: Annotated[
+        Path | None, typer.Option(help="A JSON file of conversations, or a saved sweep with worst cases.")
     ] = None,
+    number: Annotated[
+        int | None, typer.Option(help="Which of that file's conversations.", show_default="the first")
+    ] = None,
+    system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
+    follow_up: Annotated[
+        list[str] | None, typer.Option(help="Sent after the reference's reply. Repeat it for more turns.")
+    ] = None,
+    preset: Annotated[str | None, typer.Option(help=", ".join(item.name for item in presets.menu()))] = None,
     raw: terminal.Raw = False,
     cache: terminal.Caches = None,
     quant_config: Annotated[
@@ -51,26 +60,53 @@ def command(
     as_json: terminal.AsJson = False,
 ) -> None:
     """Write from one prompt with the full-precision cache and with each given cache, and measure them."""
-    if sum(source is not None for source in (prompt, prompt_file, preset)) != 1:
-        raise InputError("Give exactly one of --prompt, --prompt-file and --preset.")
-    chosen = None if preset is None else presets.prompt(preset)
+    asked = _asked(prompt, prompt_file, messages, number, preset)
+    if system is not None:
+        if asked.get("system"):
+            terminal.say("--system takes the place of the conversation's own system prompt.")
+        asked["system"] = system
+    asked["follow_ups"] = [*asked.get("follow_ups", []), *(follow_up or [])]
+    if follow_up:
+        asked["expected_answer"] = None  # it was expected of an earlier turn
     settings = terminal.checked_settings(
         CompareSettings,
         model=model,
-        prompt=chosen.text if chosen else read_text(prompt_file) if prompt_file else prompt,
+        **asked,
         caches=cache or ([] if quant_config else DEFAULT_CACHES),
         raw=raw,
         max_new_tokens=max_new_tokens,
         ignore_eos=ignore_eos,
         temperature=temperature,
         seed=seed,
-        preset=chosen and chosen.name,
-        expected_answer=chosen and chosen.answer,
         timing=timing,
         device=device,
         engine=engine,
     )
     terminal.run_experiment(partial(_run, quant_config), settings, save, as_json, _print)
+
+
+def _asked(
+    prompt: str | None,
+    prompt_file: Path | None,
+    messages: Path | None,
+    number: int | None,
+    preset: str | None,
+) -> dict[str, Any]:
+    """The settings that say what the lanes answer. A prompt may follow a file of messages."""
+    sources = sum(source is not None for source in (prompt, prompt_file, preset))
+    if sources > 1 or (sources == 0 and messages is None) or (preset and messages):
+        raise InputError("Give exactly one of --prompt, --prompt-file and --preset, or give --messages.")
+    if number is not None and messages is None:
+        raise InputError("--number picks one of a file's conversations. Give the file with --messages.")
+    if preset is not None:
+        return presets.prompt(preset).settings
+    prompt = read_text(prompt_file) if prompt_file else prompt
+    if messages is None:
+        return {"prompt": prompt}
+    conversation, notes = read_conversation(read_text(messages), messages.name, number, prompt)
+    for note in notes:
+        terminal.say(note)
+    return conversation.as_settings()
 
 
 def _gaudi_spec(path: Path, model: str) -> str:
@@ -105,10 +141,15 @@ def _print(run: CompareRun) -> None:
             f"{environment.hardware} ({environment.threads} threads). {environment.engine_note}"
         )
     )
-    for lane in run.lanes:
-        body = terminal.plain(lane.text + "\n\n")
-        body.append(terminal.plain("\n".join([verdict(run, lane), *lane.notes])))
-        body.stylize("bold", len(terminal.plain(lane.text)))
-        console.print(Panel(body, title=terminal.plain(lane.cache), title_align="left"))
+    for note in run.notes:
+        console.print(terminal.plain(note))
+    for heading, turn in by_turn(run):
+        if heading:
+            console.print(terminal.plain(heading), style="bold")
+        for lane in turn.lanes:
+            body = terminal.plain(lane.text + "\n\n")
+            body.append(terminal.plain("\n".join([verdict(turn, lane), *lane.notes])))
+            body.stylize("bold", len(terminal.plain(lane.text)))
+            console.print(Panel(body, title=terminal.plain(lane.cache), title_align="left"))
     terminal.print_table(*stats_table(run))
     console.print(CAVEAT)

@@ -1,30 +1,40 @@
-"""Compare: the reference and some lanes write from one prompt, a token at a time."""
+"""Compare: the reference and some lanes write from one prompt, and again after each follow-up."""
 
 from collections.abc import Generator
-
-from torch import Tensor
 
 from kvlens.caches import CacheSpec, parse_spec, predict_bytes
 from kvlens.caches.backend import Workload
 from kvlens.caches.layer import our_layers
 from kvlens.caches.spec import parse_lane
 from kvlens.engines import EngineStore, ModelEngine
+from kvlens.engines.chat import ChatFormat
 from kvlens.engines.devices import available_bytes
 from kvlens.engines.runtimes import engine_for
 from kvlens.engines.store import COMPILING
-from kvlens.engines.text import check_prompt, encode_prompt
+from kvlens.engines.text import check_prompt
 from kvlens.errors import InputError
-from kvlens.experiments.compare.lane import LiveLane, top_candidates
-from kvlens.experiments.compare.stepping import step_all
+from kvlens.experiments.compare import kept
+from kvlens.experiments.compare.kept import Talk
+from kvlens.experiments.compare.lane import LiveLane
+from kvlens.experiments.compare.reading import encode_talk, read_through
+from kvlens.experiments.compare.stepping import Stepped
+from kvlens.experiments.compare.turn import LiveTurn
 from kvlens.geometry import Geometry, LayerShape
+from kvlens.inputs.conversation import Conversation
+from kvlens.inputs.promptsets import is_chat_file
 from kvlens.kernels.attention import fused_kernel
-from kvlens.measure.divergence import Sampler, log_probabilities
+from kvlens.measure.divergence import log_probabilities
 from kvlens.measure.sizes import long_text_size
 from kvlens.runs import CompareRun, CompareSettings, Watch, ignore
+from kvlens.runs.compare import Turn
 from kvlens.units import format_bytes
 
 REFERENCE = parse_spec("full")
 PROJECTION, PROJECTED_TOKENS = "Mistral-7B at 32,000 tokens", 32_000
+CHAT_FILE_HINT = (
+    "The prompt looks like a file of conversations, and was read as plain text. To use its roles and tools, "
+    "upload it in the app or give it to --messages."
+)
 MISTRAL_7B = Geometry(  # Instruct v0.2 and later, which have no sliding window
     layer_count=32,
     attention_layers=tuple(LayerShape(index, kv_heads=8, key_dim=128, value_dim=128) for index in range(32)),
@@ -39,89 +49,122 @@ def compare(
 ) -> Generator[CompareRun, None, None]:
     """Yields the run after each token. All bad input is refused before the first."""
     specs = [REFERENCE, *map(parse_lane, settings.caches)]
-    check_prompt(settings.prompt)
+    _check_texts(settings)
     engine = store.get_any(settings.model, settings.device, settings.engine, watch)
-    geometry, length = engine.geometry, settings.max_new_tokens
-    prompt_ids = encode_prompt(
-        engine.tokenizer, settings.prompt, settings.raw, length, geometry.max_positions
-    )
-    for spec in specs:
-        engine.check_cache(spec, Workload(1, len(prompt_ids), length - 1))
-    _check_fit(engine, specs, len(prompt_ids) + length)
-
-    engine.prepare(len(prompt_ids) + length)
-    prefill = engine.prefill(prompt_ids, watch)
-    lanes = [LiveLane(engine, spec, _projected_bytes(spec), settings.expected_answer) for spec in specs]
-    reference = lanes[0]
-    sampler = Sampler(settings.temperature, settings.seed)
-    stop_tokens = set() if settings.ignore_eos else engine.stop_tokens
+    comparison = _Comparison(engine, settings, specs, watch)
     try:
-        log_probs = log_probabilities(prefill.logits)
-    except FloatingPointError as error:
-        raise InputError(f"Before any cache was used, {error}. Check the model's weights.") from error
-    run = CompareRun(
-        environment=engine.environment(),
-        settings=settings,
-        prompt_tokens=len(prompt_ids),
-        prefill_seconds=prefill.seconds,
-        prefill_reused=prefill.reused,
-        projection=PROJECTION,
-        long_text_tokens=long_text_size(REFERENCE, geometry, engine.dtype.itemsize)[0],
-        projection_bytes_16_bit=2 * MISTRAL_7B.values_cached(PROJECTED_TOKENS),
-        lanes=[reference.snapshot(True)],
-    )
-    reference_top = []
+        talk = kept.take(engine, settings) or (yield from comparison.first_turn())
+        for question in settings.follow_ups[len(talk.run.earlier) :]:
+            if talk.run.lanes[0].error:
+                break
+            talk = yield from comparison.next_turn(talk, question)
+        if settings.talk and not talk.run.lanes[0].error:
+            kept.keep(engine, settings.talk, talk)
+        yield talk.run.model_copy(update={"status": "done"})
+    finally:
+        for lane in comparison.lanes:
+            lane.release()
 
-    def write(lane: LiveLane, log_probs: Tensor) -> None:
-        token = sampler.choose(log_probs)
-        lane.transcript.add(token)
-        lane.finished = token in stop_tokens or len(lane.transcript.token_ids) == length
-        if lane is reference:
-            reference_top.append(top_candidates(engine, log_probs))
 
-    def snapshot(status: str = "running") -> CompareRun:
-        columns = [lane.snapshot(lane is reference) for lane in lanes]
-        return run.model_copy(
-            update={"lanes": columns, "reference_top": list(reference_top), "status": status}
+class _Comparison:
+    def __init__(
+        self, engine: ModelEngine, settings: CompareSettings, specs: list[CacheSpec], watch: Watch
+    ) -> None:
+        self._engine, self._specs, self._watch = engine, specs, watch
+        self._settings = settings.model_copy(update={"talk": None})
+        self._chat = ChatFormat(engine.tokenizer)
+        self.lanes: list[LiveLane] = []
+        self._prompt_ids, tokens = encode_talk(self._chat, engine, settings)
+        for spec in specs:
+            engine.check_cache(spec, Workload(1, len(self._prompt_ids), tokens - len(self._prompt_ids) - 1))
+        _check_fit(engine, specs, tokens)
+        engine.prepare(tokens)
+
+    def first_turn(self) -> Generator[CompareRun, None, Talk]:
+        """Every cache is filled from one exact prefill."""
+        engine, settings, watch = self._engine, self._settings, self._watch
+        prefill = engine.prefill(self._prompt_ids, watch)
+        try:
+            log_probs = log_probabilities(prefill.logits)
+        except FloatingPointError as error:
+            raise InputError(f"Before any cache was used, {error}. Check the model's weights.") from error
+        self._new_lanes(turns_before=0)
+        run = CompareRun(
+            environment=engine.environment(),
+            settings=settings,
+            prompt_tokens=len(self._prompt_ids),
+            prompt_text=None if settings.is_plain else engine.tokenizer.decode(self._prompt_ids),
+            notes=[*[CHAT_FILE_HINT] * is_chat_file(settings.prompt), *self._chat.notes],
+            prefill_seconds=prefill.seconds,
+            prefill_reused=prefill.reused,
+            projection=PROJECTION,
+            long_text_tokens=long_text_size(REFERENCE, engine.geometry, engine.dtype.itemsize)[0],
+            projection_bytes_16_bit=2 * MISTRAL_7B.values_cached(PROJECTED_TOKENS),
+            lanes=[self.lanes[0].snapshot(True)],
         )
-
-    def advance(index: int) -> None:
-        """Write token `index`, and score each twin against the reference's distribution."""
-        stepped = step_all(lanes, settings.timing == "every-step", is_last=index == length - 1)
-        expected = stepped[reference].own if reference in stepped else None
-        for lane, step in stepped.items():
+        turn = LiveTurn(engine, run, self.lanes)
+        turn.begin_alike(log_probs)
+        yield turn.snapshot()
+        for lane in self.lanes:
             with lane.containing_faults():
-                if step.own is not None:
-                    write(lane, step.own)
-                    if lane.finished:
-                        lane.measure_final_peak()
-                if lane is not reference and expected is not None and step.twin is not None:
-                    chosen = reference.transcript.token_ids[index]
-                    lane.record_divergence(index, expected, step.twin, chosen, step.read_codes)
-                    if lane.first_divergence is None and lane.transcript.token_ids[index] != chosen:
-                        lane.part_from_reference(index)
-
-    try:
-        for lane in lanes:
-            write(lane, log_probs)
-        yield snapshot()
-        for lane in lanes:
-            with lane.containing_faults():
-                lane.start(engine_for(settings.model, engine, lane.spec, watch), prefill, watch)
-        if any(layer.is_fused for lane in lanes if lane.cache for layer in our_layers(lane.cache.real())):
+                own = engine_for(settings.model, engine, lane.spec, watch)
+                lane.start(own, own.fill_cache(lane.spec, prefill, watch), prefill.token_ids)
+        if any(
+            layer.is_fused for lane in self.lanes if lane.cache for layer in our_layers(lane.cache.real())
+        ):
             watch(COMPILING)
             fused_kernel(engine.device)
+        yield from turn.write_on()
+        return self._left_by(turn, settings.conversation, self._prompt_ids)
 
-        for index in range(1, length):
-            if all(lane.finished for lane in lanes):
-                break
-            sampler.next_step()
-            advance(index)
-            yield snapshot()
-        yield snapshot("done")
-    finally:
-        for lane in lanes:
-            lane.release()
+    def next_turn(self, talk: Talk, question: str) -> Generator[CompareRun, None, Talk]:
+        """Every cache holds the reference's reply, and reads only what comes after it."""
+        engine, before, reply = self._engine, talk.run, talk.run.lanes[0]
+        conversation = talk.conversation.then("assistant", reply.text).then("user", question)
+        held = talk.prompt_ids + reply.token_ids[:-1]
+        said = held + [token for token in reply.token_ids[-1:] if token not in engine.stop_tokens]
+        prompt_ids = said + self._chat.ids_after_reply(conversation, said)
+        self._new_lanes(turns_before=len(before.earlier) + 1)
+        stepped = {}
+        for lane, cache, last in zip(self.lanes, talk.caches, before.lanes, strict=True):
+            if cache is None:
+                lane.error, lane.finished = last.error, True
+                continue
+            with lane.containing_faults():
+                own = engine_for(self._settings.model, engine, lane.spec, self._watch)
+                log_probs = log_probabilities(read_through(own, prompt_ids[len(held) :], cache, self._watch))
+                lane.start(own, cache, prompt_ids)
+                stepped[lane] = Stepped(log_probs, log_probs, lane.twin_holds_codes())
+        fields = {
+            "settings": self._settings,
+            "earlier": [*before.earlier, Turn(prompt_tokens=before.prompt_tokens, lanes=before.lanes)],
+            "prompt_tokens": len(prompt_ids),
+            "prompt_text": engine.tokenizer.decode(prompt_ids),
+            "notes": list(dict.fromkeys([*before.notes, *self._chat.notes])),
+        }
+        turn = LiveTurn(engine, before.model_copy(update=fields), self.lanes)
+        turn.advance(0, stepped)
+        yield turn.snapshot()
+        yield from turn.write_on()
+        return self._left_by(turn, conversation, prompt_ids)
+
+    def _new_lanes(self, turns_before: int) -> None:
+        is_last = turns_before == len(self._settings.follow_ups)
+        answer = self._settings.expected_answer if is_last else None
+        self.lanes = [LiveLane(self._engine, spec, _projected_bytes(spec), answer) for spec in self._specs]
+
+    def _left_by(self, turn: LiveTurn, conversation: Conversation, prompt_ids: list[int]) -> Talk:
+        return Talk(turn.snapshot(), conversation, prompt_ids, [lane.hand_over() for lane in self.lanes])
+
+
+def _check_texts(settings: CompareSettings) -> None:
+    check_prompt(settings.prompt if settings.is_plain else settings.conversation.text)
+    if settings.history is None:
+        check_prompt(settings.prompt)
+    for question in settings.follow_ups:
+        check_prompt(question)
+    if settings.raw and (settings.follow_ups or not settings.is_plain):
+        raise InputError("A conversation needs the chat template. Do not skip it, or give one plain prompt.")
 
 
 def _projected_bytes(spec: CacheSpec) -> int | None:

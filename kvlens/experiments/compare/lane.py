@@ -1,18 +1,20 @@
 """One lane of a comparison while it runs: its cache, its twin and what has been measured."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from statistics import fmean
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import Cache
 
 from kvlens.caches import CacheSpec
+from kvlens.caches.deployment import notes
 from kvlens.caches.fused import CLIPPED
 from kvlens.caches.layer import our_layers
 from kvlens.caches.shortcut import Shortcut
-from kvlens.engines import Engine, Prefill
+from kvlens.engines import Engine
 from kvlens.engines.devices import synchronize
 from kvlens.engines.memory import peak_allocated
 from kvlens.engines.text import Transcript, token_label
@@ -22,7 +24,8 @@ from kvlens.measure.answers import contains_answer
 from kvlens.measure.divergence import kl_divergence
 from kvlens.measure.sizes import long_text_size
 from kvlens.measure.statistics import BLOCK_TOKENS, mean_and_error
-from kvlens.runs import Candidate, Divergence, Lane, MemorySample, Watch
+from kvlens.runs import Candidate, Divergence, Lane, MemorySample
+from kvlens.runs.outcomes import Outcome
 
 STEPS_BETWEEN_PEAKS = 32
 STEPS_BETWEEN_TIMINGS = 7  # a prime, so that the sample keeps in step with no bucket
@@ -46,12 +49,16 @@ class LiveLane:
         self._usual_seconds: float | None = None  # of the last timed step that did no rare work
         self.memory: list[MemorySample] = []
         self.divergence: list[Divergence] = []
-        self._answer = answer
+        self.answer = answer
+        self.outcome: Outcome | None = None
         self._usage: dict[str, object] = {}
         self._notes: list[str] = []
         self._holds_codes = False
 
-        used = {shape.index: spec.for_layer(shape.index) for shape in engine.geometry.attention_layers}
+        used = {
+            shape.index: spec.for_layer(shape.index, engine.geometry)
+            for shape in engine.geometry.attention_layers
+        }
         self._description = {
             "cache": str(spec),
             "nominal_bits": fmean(
@@ -76,18 +83,22 @@ class LiveLane:
             self.finished = True
             self.release()
 
-    def start(self, engine: Engine, prefill: Prefill, watch: Watch) -> None:
+    def start(self, engine: Engine, cache: Cache, prompt_ids: Sequence[int]) -> None:
+        """With a cache that holds that prompt."""
         if engine is not self.engine:
             self.engine, self._description["runtime"] = engine, engine.name
-        backends = dict.fromkeys(
-            self.spec.for_layer(at.index) for at in self.engine.geometry.attention_layers
-        )
-        self._notes = list(dict.fromkeys(note for each in backends for note in each.notes(prefill.token_ids)))
-        self.cache = Shortcut(engine.fill_cache(self.spec, prefill, watch), engine.takes_shortcuts)
+        self._notes = notes(self.spec, engine.geometry, prompt_ids)
+        self.cache = Shortcut(cache, engine.takes_shortcuts)
         self._measure_cache(None)
 
     def release(self) -> None:
         self.cache = self.twin = None
+
+    def hand_over(self) -> Cache | None:
+        """Its cache of the reference's text, for the next turn. The lane keeps none."""
+        cache = self.twin or self.cache
+        self.release()
+        return None if cache is None else cache.real()
 
     def is_due_for_timing(self) -> bool:
         is_sampled = self._usual_seconds is None or len(self.step_seconds) % STEPS_BETWEEN_TIMINGS == 0
@@ -207,8 +218,9 @@ class LiveLane:
                 "pieces": transcript.pieces,
                 "first_divergence": self.first_divergence,
                 "answer_found": None
-                if self._answer is None
-                else contains_answer(transcript.text, self._answer),
+                if self.answer is None
+                else contains_answer(transcript.text, self.answer),
+                "outcome": self.outcome,
                 "peak_bytes": max((at.peak_bytes for at in self.memory if at.peak_bytes), default=None),
                 "memory": self.memory,
                 "step_seconds": self.step_seconds,

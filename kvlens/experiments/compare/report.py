@@ -3,6 +3,7 @@
 from kvlens.experiments.compare import figures
 from kvlens.experiments.compare.tables import records, stats_table
 from kvlens.experiments.compare.verdicts import verdict
+from kvlens.inputs.promptsets import excerpt
 from kvlens.report.document import Block, Chart, Report, Table, Text, Verbatim
 from kvlens.report.labels import short_spec
 from kvlens.runs import CompareRun
@@ -10,11 +11,24 @@ from kvlens.runs import CompareRun
 CAVEAT = "A different text is not always a worse one: KL and agreement are measured on the reference's text."
 
 
+def by_turn(run: CompareRun) -> list[tuple[str, CompareRun]]:
+    """Each turn's heading, empty if there is only one, and the turn as if it were the whole run."""
+    if not run.earlier:
+        return [("", run)]
+    questions = [run.settings.conversation.last_question, *run.settings.follow_ups]
+    return [
+        (f"Turn {at + 1}: {excerpt(questions[at])}", run.model_copy(update={**dict(turn), "earlier": []}))
+        for at, turn in enumerate(run.turns)
+    ]
+
+
 def report(run: CompareRun) -> Report:
-    blocks: list[Block] = []
-    for lane in run.lanes:
-        blocks += [Verbatim(lane.text, short_spec(lane.cache)), Text(verdict(run, lane))]
-        blocks += [Text(note, aside=True) for note in lane.notes]
+    blocks: list[Block] = [*map(Text, run.notes)]
+    for heading, turn in by_turn(run):
+        blocks += [Text(heading)] * bool(heading)
+        for lane in turn.lanes:
+            blocks += [Verbatim(lane.text, short_spec(lane.cache)), Text(verdict(turn, lane))]
+            blocks += [Text(note, aside=True) for note in lane.notes]
     for figure, (title, key) in zip(figures.all_figures(run), figures.HEADINGS, strict=True):
         for trace in figure["data"]:
             trace["showlegend"] = "marker" not in trace
@@ -23,6 +37,6 @@ def report(run: CompareRun) -> Report:
     blocks += [
         Table(*stats_table(run)),
         Text(CAVEAT, aside=True),
-        Verbatim(run.settings.prompt, f"The prompt ({run.prompt_tokens:,} tokens)"),
+        Verbatim(run.prompt_text or run.settings.prompt, f"The prompt ({run.prompt_tokens:,} tokens)"),
     ]
     return Report(f"Comparison on {run.settings.model}", blocks, records(run))

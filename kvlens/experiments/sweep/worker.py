@@ -173,7 +173,8 @@ class Worker:
             scores = score(engine, own, spec, self._watch)
         reply = free_reply(engine, own, spec, scores, job.most_tokens, self._watch)
         theirs = as_reply(engine, own.targets.tolist())
-        outcome = judge(reply, theirs, job.sample.conversation.answer)
+        logged = as_reply(engine, job.sample.reply).text if job.sample.reply else ""
+        outcome = judge(reply, theirs, job.sample.conversation.answer, logged)
         return {"outcome": outcome, "replies": (reply.text, theirs.text) if outcome.lost else None}
 
     def time(self, job: CellOrder) -> Speed | Failure:
