@@ -2,10 +2,12 @@
 
 import os
 
+from kvlens.cores import follow_cpu_quota
+from kvlens.libraries import collector_paused
+
+follow_cpu_quota()
 if os.environ.get("SPACES_ZERO_GPU"):
     import spaces  # noqa: F401  (ZeroGPU must patch torch before anything uses it)
-
-from kvlens.libraries import collector_paused
 
 with collector_paused():
     from components.launch import launch

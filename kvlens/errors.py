@@ -1,10 +1,23 @@
 """Errors whose message is meant for the user."""
 
+from collections.abc import Callable
+from typing import Any
+
 from pydantic import ValidationError
 
 
 class InputError(ValueError):
     """Something was asked for that cannot be done. The message names the cause and the way out."""
+
+
+class Postponed(BaseException):
+    """Raised through an experiment that can start only after an errand which needs no processor.
+
+    Whoever asked for that sees to the errand, which takes a watch, and then starts the experiment again.
+    """
+
+    def __init__(self, errand: Callable[[Any], None]) -> None:
+        self.errand = errand
 
 
 def first_line(error: BaseException) -> str:

@@ -38,14 +38,18 @@ class AbsentGpu:
         return GPUTarget("cuda", self.capability, 32)
 
 
-def attend(dtype=torch.bfloat16, **options):
+def usual_dtype():
+    return torch.bfloat16 if triton.runtime.driver.active.capability >= 80 else torch.float16
+
+
+def attend(dtype=None, **options):
     query, *stored = random_case(0, **options)
-    launch.attend(query.to(dtype), *stored)
+    launch.attend(query.to(dtype or usual_dtype()), *stored)
 
 
 def append(row_dtype, **options):
     query, rows, _, _ = random_case(0, row_dtype=row_dtype, share=1, **options)
-    launch.append_token(rows, query.bfloat16(), query.bfloat16())
+    launch.append_token(rows, query.to(usual_dtype()), query.to(usual_dtype()))
 
 
 def flush(scheme, dim, blocks=1, masked=False):
@@ -117,6 +121,6 @@ def compile_all(capability, work):
 
 if __name__ == "__main__":
     works = [globals()[name] for name in sys.argv[1:]] or [usual, fp8]
-    targets = map(int, os.environ.get("SM", "80 90").split())
+    targets = map(int, os.environ.get("SM", "75 80 90 120").split())
     found = {f"sm_{sm}": {work.__name__: compile_all(sm, work) for work in works} for sm in targets}
     print(json.dumps(found))

@@ -12,6 +12,7 @@ from typing import Any
 import gradio as gr
 
 from kvlens.engines import EngineStore, hub
+from kvlens.engines.download import download_weights
 from kvlens.errors import InputError
 from kvlens.runner import Experiment, JobState, Runner, Task
 from kvlens.runs import Progress, Run, Watch
@@ -58,7 +59,7 @@ def on_gpu(task: Task) -> Experiment:
     def experiment(watch: Watch) -> Generator[Run, None, None]:
         model = task.settings.model_dump()["model"]
         hub.load_config(model)
-        hub.download_weights(model, watch)  # not on the GPU's clock
+        download_weights(model, watch)  # not on the GPU's clock
         watch(Progress("Waiting for a GPU"))
         states = gpu_function()(task)
         try:

@@ -8,6 +8,8 @@ import typer
 import kvlens
 from kvlens.calibration.command import calibrate
 from kvlens.cli import export_onnx, prefetch, report, serve
+from kvlens.cli.dtype import with_dtype
+from kvlens.cores import follow_cpu_quota
 from kvlens.doctor.command import doctor
 from kvlens.errors import InputError
 from kvlens.kinds import KINDS
@@ -16,12 +18,12 @@ from kvlens.plan.command import plan
 from kvlens.terminal import say
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command("app")(serve.serve)
+app.command("app")(with_dtype(serve.serve))
 for _name, _kind in KINDS.items():
     if _kind.command:
-        app.command(_name)(_kind.command)
+        app.command(_name)(with_dtype(_kind.command))
 for _command in (report.report, calibrate, plan, lessons, doctor, prefetch.prefetch, export_onnx.export_onnx):
-    app.command()(_command)
+    app.command()(with_dtype(_command))
 
 
 @app.callback(invoke_without_command=True)
@@ -33,6 +35,7 @@ def _options(version: Annotated[bool, typer.Option("--version", help="Print the 
 
 
 def main() -> None:
+    follow_cpu_quota()
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # a Windows code page lacks much of what a model can write
             stream.reconfigure(errors="backslashreplace")

@@ -9,11 +9,11 @@ import platform
 import shutil
 import sys
 import tempfile
+import tomllib
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
@@ -146,6 +146,10 @@ def _devices() -> Iterator[tuple[Any, Diagnosis]]:
     import psutil
     import torch
 
+    from kvlens.engines.devices import TORCH_FIX, unusable_gpu
+
+    if idle := unusable_gpu():
+        yield None, Diagnosis("devices", "cuda", "warn", idle.removesuffix(f". {TORCH_FIX}"), TORCH_FIX)
     names = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
     for device in map(torch.device, names + ["mps"] * torch.backends.mps.is_available()):
         try:
@@ -158,8 +162,7 @@ def _devices() -> Iterator[tuple[Any, Diagnosis]]:
                 what = f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
                 what += f", threads: {torch.get_num_threads()}"
         except Exception as error:  # such as a build of torch for another driver
-            fix = "Install the build of torch for this device and driver: https://pytorch.org/get-started/locally/"
-            yield device, Diagnosis("devices", str(device), "fail", first_line(error), fix)
+            yield device, Diagnosis("devices", str(device), "fail", first_line(error), TORCH_FIX)
         else:
             detail = f"{what}, {format_bytes(free)} free of {format_bytes(total)}"
             yield device, Diagnosis("devices", str(device), "pass", detail)
@@ -180,6 +183,10 @@ def _backends(device: Any, watch: Watch) -> Iterator[Diagnosis]:
             if not difference < _MAX_ERROR:
                 raise ValueError(f"a tensor came back with a relative error of {difference:.2g}")
         except Exception as error:
+            if device.type == "mps" and "float8" in str(error).lower():
+                detail = "MPS has no 8-bit floats, so this cache needs --device cpu"
+                yield Diagnosis("backends", f"{name} on {device}", "skip", detail)
+                continue
             fix = backend.install.replace("pip install", _pip(), 1) or _repair("torch", ValueError())
             yield Diagnosis("backends", f"{name} on {device}", "fail", first_line(error), fix)
         else:
@@ -243,13 +250,13 @@ def _version(name: str) -> str | None:
 
 
 def _requirement(name: str) -> str:
-    """As KV Lens declares it: in a checkout's requirements.txt, or else in the install's metadata."""
-    listed = Path(kvlens.__file__).parents[1] / "requirements.txt"
-    if listed.is_file() and listed.with_name("app.py").is_file():
-        lines = listed.read_text(encoding="utf-8").splitlines()
+    """As KV Lens declares it: in a checkout's pyproject.toml, or else in the install's metadata."""
+    project = Path(kvlens.__file__).parents[1] / "pyproject.toml"
+    if project.is_file() and project.with_name("app.py").is_file():
+        lines = tomllib.loads(project.read_text(encoding="utf-8"))["project"]["dependencies"]
     else:
         lines = (metadata.requires("kvlens") or []) if _version("kvlens") else []
-    bare = (line.partition("#")[0].partition(";")[0].replace(" ", "") for line in lines)
+    bare = (line.partition(";")[0].replace(" ", "") for line in lines)
     return next((line for line in bare if line.startswith(tuple(name + sign for sign in "<>=~!"))), name)
 
 
@@ -262,6 +269,7 @@ def _admits(requirement: str, version: str) -> bool:
 def _pip(*arguments: str) -> str:
     """For the Python that is running, which need not be the one on PATH."""
     words = [sys.executable, "-m", "pip", "install", *arguments]
-    if find_spec("pip") is None and shutil.which("uv"):  # uv's environments come without pip
+    # uv's environments come without pip. Even `find_spec("pip")` would keep setuptools from loading later.
+    if _version("pip") is None and shutil.which("uv"):
         words = ["uv", "pip", "install", "--python", sys.executable, *arguments]
     return " ".join(map(shell_word, words))

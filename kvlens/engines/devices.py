@@ -1,7 +1,12 @@
 """The device that a model runs on, the memory that it has, and the libraries."""
 
+import os
 import platform
+import shutil
+import subprocess
+import warnings
 from contextlib import suppress
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -12,6 +17,9 @@ import kvlens
 from kvlens.errors import InputError
 
 DEVICES = ("auto", "cpu", "cuda", "mps")
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+ONE_GPU_SHARE = 0.85  # of its free memory, for the weights; the rest is for caches and activations
+TORCH_FIX = "Install the build of torch for this device and driver: https://pytorch.org/get-started/locally/"
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -19,13 +27,54 @@ def choose_device(name: str = "auto") -> torch.device:
     if name not in DEVICES:
         raise InputError(f"Unknown device {name!r}. Choose from {', '.join(DEVICES)}.")
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = _best_device()
     if not getattr(torch, name).is_available():
-        raise InputError(f"torch finds no {name.upper()} device here. Use the device cpu.")
+        reason = (name == "cuda" and unusable_gpu()) or f"torch finds no {name.upper()} device here."
+        raise InputError(f"{reason} Use the device cpu.")
     return torch.device(name)
 
 
+def _best_device() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    if idle := unusable_gpu():
+        warnings.warn(f"KV Lens runs on the CPU. {idle}", stacklevel=1)
+    return "cpu"
+
+
+def unusable_gpu() -> str | None:
+    """What to tell someone whose NVIDIA GPU stands idle, though they have not hidden it."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if is_hidden or torch.cuda.is_available() or not (name := _nvidia_gpu()):
+        return None
+    if torch.version.cuda:
+        cause = f"torch is built for CUDA {torch.version.cuda}, which its driver may be too old for"
+    else:
+        cause = "this torch is built without CUDA"
+    return f"This machine has a GPU ({name}), but {cause}. {TORCH_FIX}"
+
+
+@cache
+def _nvidia_gpu() -> str:
+    """By the driver's own tool."""
+    if tool := shutil.which("nvidia-smi"):
+        with suppress(OSError, subprocess.SubprocessError):
+            query = [tool, "--query-gpu=name", "--format=csv,noheader"]
+            return subprocess.check_output(query, text=True, timeout=10).strip().partition("\n")[0]
+    return ""
+
+
+def chosen_dtype() -> torch.dtype | None:
+    """By `--dtype`, which holds for a whole process and for those that it starts."""
+    name = os.environ.get("KVLENS_DTYPE", "").strip().lower() or "auto"
+    if name not in DTYPES:
+        raise InputError(f"Unknown dtype {name!r}. Choose from {', '.join(DTYPES)}.")
+    return None if name == "auto" else getattr(torch, name)
+
+
 def compute_dtype(device: torch.device) -> torch.dtype:
+    if chosen := chosen_dtype():
+        return chosen
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     return torch.float32 if device.type == "cpu" else torch.float16
@@ -38,18 +87,27 @@ def memory_need(parameters: int) -> int:
 
 def available_bytes(device: torch.device) -> int:
     if device.type == "cuda":
-        return sum(
-            torch.cuda.mem_get_info(index)[0]
-            + torch.cuda.memory_reserved(index)
-            - torch.cuda.memory_allocated(index)
-            for index in range(torch.cuda.device_count())
-        )
+        return sum(map(_free_on, range(torch.cuda.device_count())))
     available = psutil.virtual_memory().available
     # In a container, as on a Space, psutil reports the host's memory.
     with suppress(OSError, ValueError):
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
         available = min(available, limit - psutil.Process().memory_info().rss)
     return int(available)
+
+
+def placement(device: torch.device, weight_bytes: int) -> str | dict[str, int] | None:
+    """transformers' `device_map`. Spread over several GPUs, a model leaves all but one of them waiting."""
+    if device.type != "cuda":
+        return "mps" if device.type == "mps" else None
+    free = [_free_on(index) for index in range(torch.cuda.device_count())]
+    roomy = [index for index, room in enumerate(free) if weight_bytes <= ONE_GPU_SHARE * room]
+    return {"": roomy[0]} if roomy else {"": 0} if len(free) == 1 else "auto"
+
+
+def _free_on(index: int) -> int:
+    kept_for_reuse = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
+    return int(torch.cuda.mem_get_info(index)[0] + kept_for_reuse)
 
 
 def synchronize(device: torch.device) -> None:

@@ -36,6 +36,7 @@ class TransformersEngine(ModelEngine):
         self.geometry = Geometry.from_config(model.config)
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
+        self.kl_floor: float | None = None
         self._last_prefill: Prefill | None = None
         self._shares_passes: bool | None = None
 
@@ -200,6 +201,7 @@ class TransformersEngine(ModelEngine):
             dtype=str(self.dtype).removeprefix("torch."),
             engine=self.name,
             engine_note=self.note,
+            kl_floor=self.kl_floor,
             weight_bytes=self.weight_bytes,
             versions=installed_versions(),
         )

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +10,6 @@ from typing import Any
 import huggingface_hub
 import torch
 from huggingface_hub import errors as hub_errors
-from tqdm import tqdm
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMultimodalLM
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import (
@@ -23,7 +21,6 @@ from transformers.models.auto.modeling_auto import (
 from kvlens.engines.prefetch import folder as prefetched
 from kvlens.errors import InputError, first_line
 from kvlens.inputs.textfiles import read_json_object
-from kvlens.runs import Progress, Watch
 
 
 def local_folder(model: str) -> Path | None:
@@ -35,7 +32,10 @@ def local_folder(model: str) -> Path | None:
     path = Path(os.path.expanduser(model))  # noqa: PTH111  (Path's own raises on an unknown user)
     if os.path.isdir(path):  # noqa: PTH112  (and this on a name that is too long)
         if not (path / "config.json").is_file():
-            raise InputError(f"The folder {model} has no config.json. Give one that save_pretrained() wrote.")
+            raise InputError(
+                f"The folder {model} has no config.json. Give one that save_pretrained() wrote. "
+                "For a GGUF, name the file itself."
+            )
         return path
     try:
         huggingface_hub.utils.validate_repo_id(model)
@@ -106,21 +106,6 @@ def parameter_count(config: Any) -> int:
     return int(empty_model(config).num_parameters())
 
 
-def download_weights(model: str, watch: Watch) -> None:
-    """Fetch the safetensors files with progress. transformers then finds them in the Hub's cache."""
-    if local_folder(model):
-        return
-    whole_files = ("model.safetensors", "pytorch_model.bin")
-    if any(isinstance(huggingface_hub.try_to_load_from_cache(model, name), str) for name in whole_files):
-        return
-    index = fetch_if_present(model, "model.safetensors.index.json")
-    names = sorted(set(read_json_object(index)["weight_map"].values())) if index else ["model.safetensors"]
-    for number, name in enumerate(names, 1):
-        stage = f"Downloading {model}" + (f", file {number} of {len(names)}" if len(names) > 1 else "")
-        watch(Progress(stage, 0.0))
-        fetch_if_present(model, name, tqdm_class=_bar_reporting_to(watch, stage))
-
-
 def _fetch(model: str, name: str, **options: Any) -> Path:
     if isinstance(cached := huggingface_hub.try_to_load_from_cache(model, name), str):
         return Path(cached)
@@ -129,7 +114,8 @@ def _fetch(model: str, name: str, **options: Any) -> Path:
             return Path(huggingface_hub.hf_hub_download(model, name, **options))
         except hub_errors.RemoteEntryNotFoundError as error:
             raise InputError(
-                f"{model} has no {name}, so it is not a transformers model. Choose another."
+                f"{model} has no {name}, so it is not a transformers model. Choose another. "
+                "For a GGUF, name the file itself: owner/name/FILE.gguf."
             ) from error
 
 
@@ -169,6 +155,13 @@ def _explain(model: str, error: BaseException) -> str:
         )
     if _statuses(error) & {401, 403, 404}:
         return f"{model} was not found on the Hub, or is not open to you. Check the name, or give a folder."
+    if 429 in _statuses(error):
+        return (
+            f"The Hub is limiting this address's requests, so {model} cannot be fetched now. Wait a few "
+            "minutes, or run `hf auth login`: an account has a limit of its own."
+        )
+    if any(status and status >= 500 for status in _statuses(error)):
+        return f"The Hub has a fault of its own, so {model} cannot be fetched now. Try again later."
     offline = (hub_errors.LocalEntryNotFoundError, hub_errors.OfflineModeIsEnabled, ConnectionError)
     if any(isinstance(cause, offline) or type(cause).__module__.startswith("http") for cause in causes):
         return (
@@ -177,21 +170,3 @@ def _explain(model: str, error: BaseException) -> str:
     if isinstance(error, KeyError):
         return f"Cannot load {model}: transformers does not know {first_line(error)}. Try upgrading it."
     return f"Cannot load {model}: {first_line(error)}"
-
-
-def _bar_reporting_to(watch: Watch, stage: str) -> type[Any]:
-    caller = threading.current_thread()
-
-    class Bar(tqdm):
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(total=kwargs.get("total"), initial=kwargs.get("initial", 0), disable=True)
-
-        def update(self, n: float | None = 1) -> None:
-            self.n += n or 0
-            try:
-                watch(Progress(stage, min(1.0, self.n / self.total) if self.total else None))
-            except BaseException:
-                if threading.current_thread() is caller:  # a stop cannot be raised through a download thread
-                    raise
-
-    return Bar

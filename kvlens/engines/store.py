@@ -14,11 +14,13 @@ from safetensors import safe_open
 from transformers import AutoTokenizer
 
 from kvlens.engines import hub
-from kvlens.engines.devices import available_bytes, choose_device, compute_dtype
+from kvlens.engines.devices import available_bytes, choose_device, compute_dtype, placement
+from kvlens.engines.download import download_weights, has_weights
 from kvlens.engines.forward import TransformersEngine
+from kvlens.engines.noise import kl_floor
 from kvlens.engines.protocol import ModelEngine
 from kvlens.engines.templates import taking_plain_text
-from kvlens.errors import InputError, first_line
+from kvlens.errors import InputError, Postponed, first_line
 from kvlens.geometry import Geometry
 from kvlens.kernels.attention import fused_kernel
 from kvlens.runs import Progress, Watch, ignore
@@ -36,11 +38,11 @@ class EngineStore:
     """One copy of each model, for the compute thread only.
 
     With a `budget`, in bytes of weights, it keeps the most recently used models that fit. Without one, it
-    keeps the last.
+    keeps the last. One that `postpones` leaves a download to its caller, who has others waiting.
     """
 
-    def __init__(self, budget: int | None = None) -> None:
-        self._budget = budget
+    def __init__(self, budget: int | None = None, postpones: bool = False) -> None:
+        self._budget, self._fetch = budget, _postpone_download if postpones else download_weights
         self._kept: list[ModelEngine] = []  # the most recently used last
         # A paused run holds on to its model, which must then be counted, and not loaded again.
         self._alive: WeakValueDictionary[tuple[str, str, str], ModelEngine] = WeakValueDictionary()
@@ -56,7 +58,7 @@ class EngineStore:
     ) -> ModelEngine:
         key = (model.strip(), choose_device(device).type, engine)
         if (found := self._alive.get(key)) is None:
-            found = self._alive[key] = load_engine(*key, watch, partial(self._make_room, key[0]))
+            found = self._alive[key] = load_engine(*key, watch, partial(self._make_room, key[0]), self._fetch)
         self._kept = [*(other for other in self._kept if other is not found), found]
         return found
 
@@ -81,6 +83,11 @@ class EngineStore:
         return sum(engine.weight_bytes for engine in self._alive.values())
 
 
+def _postpone_download(model: str, watch: Watch) -> None:
+    if not has_weights(model):
+        raise Postponed(partial(download_weights, model))
+
+
 def check_engine_name(engine: str) -> EngineName:
     if engine not in ENGINES:
         raise InputError(f"Unknown engine {engine!r}. Choose from {', '.join(ENGINES)}.")
@@ -93,6 +100,7 @@ def load_engine(
     engine: str = "auto",
     watch: Watch = ignore,
     make_room: Callable[[int], None] = lambda need: None,
+    fetch: Callable[[str, Watch], None] = download_weights,
 ) -> TransformersEngine:
     """`make_room` is told how many bytes the weights need, before they are downloaded or loaded."""
     check_engine_name(engine)
@@ -112,7 +120,7 @@ def load_engine(
         _check_fit(model, parameters * itemsize, target)
 
     check_room(dtype.itemsize if obstacle else 2)
-    hub.download_weights(model, watch)
+    fetch(model, watch)
 
     if not obstacle:
         watch(COMPILING)
@@ -122,14 +130,18 @@ def load_engine(
             dtype = _checkpoint_dtype(model)
     check_room(dtype.itemsize)
     watch(Progress(f"Loading {model}"))
-    network, tokenizer = _load(model, config, dtype, target)
+    network, tokenizer = _load(model, config, dtype, placement(target, parameters * dtype.itemsize))
     if not obstacle:
         watch(COMPILING)
         compiled = _compile(network, tokenizer)
         if isinstance(compiled, TransformersEngine):
             return compiled
         obstacle, network = compiled, network.float()
-    return TransformersEngine(network, tokenizer, note=f"The compiled step is not used: {obstacle}.")
+    loaded = TransformersEngine(network, tokenizer, note=f"The compiled step is not used: {obstacle}.")
+    if loaded.dtype.itemsize < 4:
+        watch(Progress("Measuring what the arithmetic's rounding does by itself"))
+        loaded.kl_floor = kl_floor(network, tokenizer)
+    return loaded
 
 
 def _obstacle(config: Any, device: torch.device) -> str | None:
@@ -137,6 +149,8 @@ def _obstacle(config: Any, device: torch.device) -> str | None:
     shape = Geometry.from_config(config).attention_layers[0]
     if device.type != "cpu":
         return "it is for CPUs"
+    if compute_dtype(device) != torch.float32:
+        return "it computes in float32"
     if config.model_type not in LLAMA_SHAPED:
         return f"{config.model_type} is not a Llama-shaped architecture"
     if config.hidden_act != "silu":
@@ -179,13 +193,17 @@ def _checkpoint_dtype(model: str) -> torch.dtype:
     return _STORED_DTYPES.get(stored.pop(), torch.float32) if len(stored) == 1 else torch.float32
 
 
-def _load(model: str, config: Any, dtype: torch.dtype, device: torch.device) -> tuple[Any, Any]:
+def _load(model: str, config: Any, dtype: torch.dtype, device_map: Any) -> tuple[Any, Any]:
     source = hub.local_folder(model) or model
-    placement = {"cuda": "auto", "mps": "mps"}.get(device.type)  # "auto" spreads a model over the GPUs
     with hub.explaining_failures(model):
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         network, report = hub.auto_class(config).from_pretrained(
-            source, dtype=dtype, device_map=placement, trust_remote_code=False, output_loading_info=True
+            source, dtype=dtype, device_map=device_map, trust_remote_code=False, output_loading_info=True
+        )
+    if device_map == "auto" and {"cpu", "disk"} & {*getattr(network, "hf_device_map", {}).values()}:
+        raise InputError(
+            f"{model} does not fit on the GPUs alone. With a part of it elsewhere, its speed would be that "
+            "of the bus. Choose a smaller model."
         )
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
         raise InputError(

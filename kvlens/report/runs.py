@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 from kvlens.errors import InputError
 from kvlens.report.document import Report
-from kvlens.runs import Run
+from kvlens.report.labels import nats
+from kvlens.runs import Environment, Run
 
 
 def report_of(run: Run) -> Report:
@@ -20,7 +21,16 @@ def provenance(run: Run) -> str:
     state = {"running": ", still running", "stopped": ", stopped early", "done": ""}[run.status]
     return (
         f"Measured on {where.hardware} ({where.threads} threads, {where.dtype}, {where.engine} engine) "
-        f"on {run.created:%Y-%m-%d}{state}."
+        f"on {run.created:%Y-%m-%d}{state}.{_floor(where)}"
+    )
+
+
+def _floor(where: Environment) -> str:
+    if not where.kl_floor:
+        return ""
+    return (
+        f" About {nats(where.kl_floor)} nats of KL come from {where.dtype} arithmetic itself. "
+        "To tell caches apart near that, use --dtype float32."
     )
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 from kvlens.engines import hub
+from kvlens.engines.download import WEIGHT_FORMATS, download_weights
 from kvlens.engines.prefetch import folder as prefetched
 from kvlens.engines.prefetch.folder import Manifest
 from kvlens.errors import InputError
@@ -16,7 +17,6 @@ from kvlens.inputs.textfiles import check_writable, read_json_object, write_atom
 from kvlens.runs import Progress, Watch, ignore
 from kvlens.units import format_bytes
 
-_WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in the order that transformers prefers
 _SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken")  # configs and tokenizers; never code
 
 
@@ -62,7 +62,7 @@ def _download(model: str, watch: Watch) -> list[Path]:
     """The model's files in the Hub's cache."""
     watch(Progress(f"Looking up {model}"))
     hub.load_config(model)  # refuses what KV Lens cannot run, before gigabytes of it are fetched
-    hub.download_weights(model, watch)
+    download_weights(model, watch)
     weights = _weight_files(model)
     with hub.explaining_failures(model):
         AutoTokenizer.from_pretrained(model, trust_remote_code=False)  # it knows which files it needs
@@ -76,7 +76,7 @@ def _download(model: str, watch: Watch) -> list[Path]:
 
 
 def _weight_files(model: str) -> list[Path]:
-    for name in _WEIGHTS:
+    for name in WEIGHT_FORMATS:
         if whole := hub.fetch_if_present(model, name):
             return [whole]
         if index := hub.fetch_if_present(model, f"{name}.index.json"):

@@ -41,7 +41,8 @@ def relative_error(read: Tensor, stored: Tensor) -> float:
 
 def logit_difference(logits: Tensor, expected: Tensor) -> float:
     """The largest relative error of a position's logits [..., vocabulary], apart from a common shift."""
-    logits, expected = (each - each.mean(-1, keepdim=True) for each in (logits.double(), expected.double()))
+    logits, expected = logits.cpu().double(), expected.cpu().double()  # MPS has no float64
+    logits, expected = (each - each.mean(-1, keepdim=True) for each in (logits, expected))
     difference = float(((logits - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-12)).max())
     if difference != difference:
         raise FloatingPointError("the model's output holds NaN or infinity")

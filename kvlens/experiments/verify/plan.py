@@ -65,7 +65,7 @@ def _subject(engine: TransformersEngine, spec: CacheSpec) -> Subject:
     if not options:
         raise refusal
     prompt, (_, flush_at, flush_prompt) = options[0][0], options[-1]
-    bits = min(min(spec.for_layer(shape.index).bits) for shape in geometry.attention_layers)
+    bits = min(min(spec.for_layer(shape.index, geometry).bits) for shape in geometry.attention_layers)
     size = predict_bytes(spec, geometry, prompt, itemsize=engine.dtype.itemsize)
     return Subject(str(spec), bits, prompt, flush_at, flush_prompt, size, _ladder(engine, spec, prompt))
 

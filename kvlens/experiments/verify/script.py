@@ -30,11 +30,12 @@ _MEASURE = """
 ids = torch.tensor([{ids!r}], device=model.device)
 for prompt, settings in [
 {cases}]:
-    exact = model(ids[:, : prompt + {tail}], use_cache=False).logits[0, prompt:].double().log_softmax(-1)
+    exact = model(ids[:, : prompt + {tail}], use_cache=False).logits[0, prompt:]
+    exact = exact.cpu().double().log_softmax(-1)
     cache = make_cache(settings)
     model(ids[:, :prompt], {argument}=cache, use_cache=True)
     logits = model(ids[:, prompt : prompt + {tail}], {argument}=cache, use_cache=True).logits[0]
-    kl = (exact.exp() * (exact - logits.double().log_softmax(-1))).sum(-1).mean()
+    kl = (exact.exp() * (exact - logits.cpu().double().log_softmax(-1))).sum(-1).mean()
     print(settings or "full", f"KL {{kl:.2g}} nats")
 """
 
@@ -45,7 +46,8 @@ def setup_source(engine: TransformersEngine, model: str, changes: dict[str, Any]
     if changes is not None:
         load = _RANDOM.format(name=name, changes=changes, dtype=engine.dtype, device=device)
     else:
-        placement = {"cuda": ', device_map="auto"', "mps": ', device_map="mps"'}.get(device, "")
+        spread = len(set(getattr(engine.model, "hf_device_map", {}).values())) > 1
+        placement = "" if device == "cpu" else f", device_map={'auto' if spread else str(engine.device)!r}"
         load = _PRETRAINED.format(name=name, dtype=engine.dtype, placement=placement)
     return _SETUP.format(imports="" if changes is None else "AutoConfig, ", load=load)
 
