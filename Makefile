@@ -4,15 +4,17 @@ BIN := .venv/bin
 export DISABLE_CUDA := 1
 # pip would compile every module, which takes over a minute. Python compiles and keeps those that it needs.
 unexport PYTHONDONTWRITEBYTECODE
+# The one that torch's CUDA build brings, at the ceiling in requirements.txt.
+TRITON := 'triton==3.7.1; platform_system == "Linux" and python_version < "3.15"'
 
-.PHONY: run test lint test-engines test-oldest test-space chromium record load-test gpu-check
+.PHONY: run test lint test-engines test-oldest space test-space chromium nginx record load-test gpu-check
 .PHONY: bench-quality bench-speed bench-app bench-sweep bench-memory bench-tune bench-lessons bench-onnx
 
 run: .venv/installed
 	$(BIN)/python app.py
 
 # Two processes of one thread each, since most of the tests' time is Python's.
-test: .venv/installed chromium
+test: .venv/installed chromium nginx
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/installed
@@ -23,7 +25,7 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml requirements.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]" --constraint requirements.txt $(TRITON)
 	touch $@
 
 # Our imitations against llama.cpp, MLX-LM and vLLM. It needs a C++ compiler.
@@ -40,13 +42,16 @@ test-engines: .venv/engines/installed
 		"$(ENGINES)"/llama_cpp_python-*.tar.gz diskcache mlx-lm==0.32.2 mlx mlx-cpu sentencepiece
 	touch $@
 
-# For the browser tests.
-chromium:
-	@command -v chromium >/dev/null || { \
+# For the browser tests, and those behind a proxy. One after the other, since apt takes a lock.
+chromium: PACKAGES := chromium fonts-liberation
+nginx: PACKAGES := nginx
+nginx: | chromium
+chromium nginx:
+	@PATH="$$PATH:/usr/sbin" command -v $@ >/dev/null || { \
 		if command -v apt-get >/dev/null; then \
 			sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \
-			$$sudo apt-get update -qq && $$sudo apt-get install -y -qq --no-install-recommends chromium fonts-liberation; \
-		else echo "The browser tests need Chromium on PATH, as chromium."; exit 1; fi; }
+			$$sudo apt-get update -qq && $$sudo apt-get install -y -qq --no-install-recommends $(PACKAGES); \
+		else echo "The tests need $@ on PATH."; exit 1; fi; }
 
 # The contract tests on the lowest version of each library that requirements.txt admits.
 test-oldest: .venv-oldest/installed
@@ -59,7 +64,11 @@ test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/python -m pip install --quiet -r .venv-oldest/oldest.txt pytest pytest-timeout hypothesis
 	touch $@
 
-# A bare checkout of what is committed, in a new environment, started as a Space would start it.
+# make space SPACE=user/name [HARDWARE=cpu-basic]
+space: .venv/installed
+	$(BIN)/python -m deploy.space "$(SPACE)" $(if $(HARDWARE),--hardware $(HARDWARE))
+
+# What `make space` uploads, in a new environment, started as a Space would start it.
 test-space: .venv/installed
 	$(BIN)/python -m pytest tests/check_space.py
 

@@ -1,0 +1,1 @@
+"""Putting KV Lens where others can reach it."""
