@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import subprocess
@@ -10,6 +11,7 @@ import pytest
 from transformers import AutoConfig
 
 from benchmarks import tiny
+from kvlens import terminal
 from kvlens.runs import load_run
 
 LANE_FIELDS = {
@@ -195,3 +197,13 @@ def test_the_hub(mock_hub, tmp_path, model, offline, status, message):
     assert result.returncode == status, result.stderr
     assert message in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_a_run_is_saved_though_nobody_reads_the_output(cli, tiny_folder, tmp_path, monkeypatch):
+    def reader_has_left(document):
+        raise BrokenPipeError(errno.EPIPE, "Broken pipe")
+
+    monkeypatch.setattr(terminal, "print_json", reader_has_left)
+    options = ["--model", tiny_folder, "--prompt", "Hi", "--cache", "half", "--max-new-tokens", 2]
+    cli("compare", *options, "--json", "--save", tmp_path / "run.json")
+    assert load_run(tmp_path / "run.json").status == "done"

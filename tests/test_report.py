@@ -147,6 +147,7 @@ def test_snippet_holds_a_prompt_as_data():
 
 
 @pytest.mark.real_model
+@pytest.mark.filterwarnings("error:.*past_key_values")
 @pytest.mark.parametrize("settings", [{}, {"raw": True, "temperature": 0.7}])
 def test_snippet_runs_with_the_lanes_cache(settings, capsys):
     prompt = "What is the capital of France?"

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from kvlens.inputs.textfiles import expanded
 from kvlens.terminal import DEFAULT_MODEL, AsJson, print_json, print_table, say, shell_word, showing_progress
 from kvlens.units import GIB, format_bytes
 
@@ -21,7 +22,7 @@ def prefetch(
     from kvlens.engines.prefetch.copying import prefetch as copy_model
     from kvlens.lessons.shelf import shelf
 
-    folder = folder.expanduser()
+    folder = expanded(folder)
     wanted = model or [DEFAULT_MODEL, *(lesson.model for lesson in shelf().lessons)]
     with showing_progress() as watch:
         copies = [copy_model(name, folder, watch) for name in dict.fromkeys(map(str.strip, wanted))]

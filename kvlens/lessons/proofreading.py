@@ -74,10 +74,11 @@ def _check_placeholders(lesson: Lesson) -> None:
     """Braces may be meant as braces, so only those around something like a figure's name are suspect."""
     for text in lesson.filled_texts:
         for match in _BRACED.finditer(PLACEHOLDER.sub(" ", text)):
-            if meant := get_close_matches("".join(match.groups("")).strip().lower(), lesson.figures, 1, 0.8):
+            inside = "".join(match.groups("")).strip().lower()
+            if meant := get_close_matches(inside, [*lesson.figures], 1, 0.8):
                 raise InputError(f"{match[0]} is no placeholder. Did you mean {{{meant[0]}}}?")
     unfilled = [lesson.title, lesson.introduction, lesson.question, lesson.takeaway]
-    unfilled += [part.text for part in (*lesson.choices, *lesson.links)]
+    unfilled += [choice.text for choice in lesson.choices] + [link.text for link in lesson.links]
     if early := next(
         (name for name in PLACEHOLDER.findall(" ".join(unfilled)) if name in lesson.figures), None
     ):

@@ -82,7 +82,7 @@ def run_alone(lesson: Lesson, store: "EngineStore", device: str, engine: str, wa
 
 
 def _asked(settings: Record) -> dict[str, Any]:
-    return settings.model_dump(exclude={"device", "engine"})
+    return settings.model_dump(exclude={"device", "engine", "timing"})  # how it is run, not what
 
 
 def opening_inside() -> InsideSettings:

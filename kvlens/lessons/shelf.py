@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvlens.errors import InputError
+from kvlens.inputs.textfiles import expanded
 from kvlens.lessons.files import Lesson, read_lesson
 from kvlens.lessons.proofreading import proofread
 from kvlens.lessons.running import is_run_of, shipped_folder
@@ -40,8 +41,8 @@ def shelf() -> Shelf:
 
 
 def lesson_files(folder: Path) -> list[Path]:
-    folder = Path(os.path.expanduser(folder))  # noqa: PTH111  (Path's own raises on an unknown user)
-    if not os.path.isdir(folder):  # noqa: PTH112  (and this on a name that is too long)
+    folder = expanded(folder)
+    if not os.path.isdir(folder):  # noqa: PTH112  (Path's own raises on a name that is too long)
         raise InputError(f"{folder} is not a folder. Give the one that holds the lessons' TOML files.")
     if not (files := sorted(folder.glob("[!.]*.[tT][oO][mM][lL]"))):
         raise InputError(f"{folder} holds no lesson. A lesson's file has a name that ends in .toml.")

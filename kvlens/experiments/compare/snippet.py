@@ -1,5 +1,9 @@
 """Python that uses a lane's cache with plain transformers."""
 
+from importlib.metadata import version
+
+from packaging.version import Version
+
 from kvlens.experiments.compare.onnx_snippet import onnx_snippet
 from kvlens.runs import CompareRun, Lane
 
@@ -18,7 +22,7 @@ prompt = {prompt!r}
 cache = kvlens.make_cache({spec!r}, model)
 {seed}output = model.generate(
     **inputs.to(model.device),
-    past_key_values=cache,  # transformers 5.27 renames this to cache=
+    {argument}=cache,{renamed}
     max_new_tokens={max_new_tokens},
     repetition_penalty=1.0,
     {sampling},
@@ -42,7 +46,10 @@ def python_snippet(run: CompareRun, lane: Lane) -> str:
     if lane.runtime:
         return onnx_snippet(settings, lane, _RAW if settings.raw else _CHAT)
     sampled = settings.temperature > 0
+    is_renamed = Version(version("transformers")).release >= (5, 27)
     return _SNIPPET.format(
+        argument="cache" if is_renamed else "past_key_values",
+        renamed="  # past_key_values= before transformers 5.27" if is_renamed else "",
         imports=", set_seed" if sampled else "",
         model=settings.model,
         dtype=run.environment.dtype,

@@ -19,7 +19,7 @@ from kvlens.engines.text import check_prompt, encode_prompt, token_label
 from kvlens.errors import InputError
 from kvlens.experiments.inside.attention import Queries, first_queries, moved
 from kvlens.experiments.inside.groups import Stored, group_of, rounded
-from kvlens.geometry import LayerShape
+from kvlens.geometry import Geometry, LayerShape
 from kvlens.measure.sizes import long_text_size
 from kvlens.runs import Progress, Watch, ignore
 from kvlens.runs.inside import Attended, Attention, ByteShares, InsideRun, InsideSettings, LayerError, States
@@ -83,7 +83,7 @@ def _look(
     survey = known.last_survey[spec]
 
     watch(Progress(f"Opening layer {shape.index}"))
-    stored, _ = _store(make_cache(spec, engine.model), spec, prefill, shape)
+    stored, _ = _store(make_cache(spec, engine.model), spec, prefill, shape, engine.geometry)
     heads, held = _head_count(engine), stored.exact[KEYS].shape[1]
     kv_head = settings.head * shape.kv_heads // heads
     shown = [at for at in range(held) if at < OLDEST_SHOWN or at >= held - NEWEST_SHOWN]
@@ -136,7 +136,7 @@ def _survey(
     errors, shares = [], Counter[str]()
     for number, shape in enumerate(shapes):
         watch(Progress(f"Storing the prompt in {spec}", number / len(shapes)))
-        stored, layer_shares = _store(cache, spec, prefill, shape)
+        stored, layer_shares = _store(cache, spec, prefill, shape, engine.geometry)
         shares.update(layer_shares)
         keys, values = map(_relative_error, stored.exact, stored.restored)
         shift = None
@@ -150,13 +150,17 @@ def _survey(
 
 
 def _store(
-    empty: Cache, spec: CacheSpec, prefill: Prefill, shape: LayerShape
+    empty: Cache, spec: CacheSpec, prefill: Prefill, shape: LayerShape, geometry: Geometry
 ) -> tuple[Stored, dict[str, int]]:
     """Fills one layer as a lane's would be filled, counts its bytes, and reads it back."""
     source = prefill.cache.layers[shape.index]
     (exact,) = our_layers(Cache(layers=[source]))
     (layer,) = our_layers(Cache(layers=[fill_layer(empty.layers[shape.index], source)]))
-    backend, held, quantized = spec.for_layer(shape.index), layer.held_tokens, layer.quantized_tokens
+    backend, held, quantized = (
+        spec.for_layer(shape.index, geometry),
+        layer.held_tokens,
+        layer.quantized_tokens,
+    )
     bits_a_token = shape.kv_heads * (
         shape.key_dim * backend.bits.keys + shape.value_dim * backend.bits.values
     )
