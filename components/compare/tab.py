@@ -10,6 +10,7 @@ from kvlens import presets
 from kvlens.calibration.maxima import keep_shipped_scales
 from kvlens.errors import InputError
 from kvlens.experiments.compare import figures
+from kvlens.report.glossary import explained
 from kvlens.runner import Task
 from kvlens.runs import CompareRun, ModelSettings, Run, load_run
 
@@ -49,7 +50,7 @@ class CompareTab(JobView):
             place("caption")
             with gr.Tabs(elem_classes="views"):
                 with gr.Tab("Side by side"):
-                    place("columns")
+                    place("columns", "columns.js")
                 with gr.Tab("Token by token"), gr.Row(elem_classes="inspector"):
                     self._detail = place("detail")
                     place("shaded", "tokens.js")
@@ -117,12 +118,12 @@ class CompareTab(JobView):
         assert result is not None
         run = _comparison(result.run)
         return self.draw_quickly(result) | {
-            "verdicts": views.verdict_row(run),
+            "verdicts": explained(views.verdict_row(run)),
             "charts": charts.payload(figures.all_figures(run)),
             "shaded": views.shaded(run),
             "stats": views.stats(run),
             "snippets": views.snippets(run),
-            "detail": views.token_hint(),
+            "detail": explained(views.token_hint()),
             "chosen": "",
         }
 

@@ -10,6 +10,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from kvlens.report import labels
 from kvlens.report.document import Chart, Report
+from kvlens.report.glossary import explained
 
 
 def macros(path: Path, **names: Any) -> Any:
@@ -32,7 +33,7 @@ def static_text(name: str) -> str:
 def payload(report: Report, caption: str, label: str = "", model: str = "") -> str:
     """What `drawReport` in report.js takes, as JSON that is safe inside a script element."""
     figures = [block.figure for block in report.blocks if isinstance(block, Chart)]
-    document = {"html": body(report, caption, label), "figures": figures, "model": model}
+    document = {"html": explained(body(report, caption, label)), "figures": figures, "model": model}
     return json.dumps(document, separators=(",", ":")).replace("<", "\\u003c")
 
 

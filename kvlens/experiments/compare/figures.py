@@ -4,19 +4,22 @@ They are plain dicts, which `plotly.graph_objects.Figure` accepts: building its 
 milliseconds, and during a run that time would come out of the decoding that is being measured.
 """
 
+from statistics import median
 from typing import Any
 
+from kvlens.experiments.compare.tables import name_of, worst_step
 from kvlens.report.document import Figure
-from kvlens.report.labels import BASELINE_COLOUR, lane_colour, plot_text, short_spec
+from kvlens.report.labels import BASELINE_COLOUR, lane_colour, plot_text
 from kvlens.runs import CompareRun, Lane
 from kvlens.units import GIB, KIB, MIB
 
 SPEED_WINDOW = 8  # steps; a single step's time is mostly noise
+LINE_SHARE = 0.015  # of a chart's height, that a line covers
 KL_FLOOR = 1e-6  # a logarithmic axis has no zero
 HEADINGS = (  # the title and the key of each of `all_figures`
     ("Memory above the weights", "━ cache held   ▲ peak allocated   ╌ a 16-bit cache"),
     ("Throughput", f"each lane's own steps, over its last {SPEED_WINDOW}"),
-    ("Divergence from the reference", "given the same text   ● picks another token"),
+    ("Divergence from the reference", "● picks another token   ◇ its worst token"),
 )
 
 
@@ -33,8 +36,9 @@ def memory_figure(run: CompareRun) -> Figure:
         held = [(sample.tokens, sample.cache_bytes / size) for sample in lane.memory]
         peaks = [(sample.tokens, sample.peak_bytes / size) for sample in lane.memory if sample.peak_bytes]
         colour = lane_colour(position)
-        traces.append(_line(_name(lane), held, colour))
-        peak = _line(f"{_name(lane)} peak", peaks, colour, width=1.2, dash="dot")
+        covers = sum(_coincide(lane, later, LINE_SHARE * largest) for later in run.lanes[position + 1 :])
+        traces.append(_line(_name(run, lane), held, colour, width=2.5 + 4 * covers))
+        peak = _line(f"{_name(run, lane)} peak", peaks, colour, width=1.2, dash="dot")
         traces.append(peak | {"mode": "lines+markers", "marker": {"symbol": "triangle-up", "size": 7}})
     longest = max((lane.memory for lane in run.lanes), key=len)
     baseline = [(sample.tokens, sample.bytes_16_bit / size) for sample in longest]
@@ -52,23 +56,29 @@ def memory_figure(run: CompareRun) -> Figure:
 
 def throughput_figure(run: CompareRun) -> Figure:
     traces = [
-        _line(_name(lane), _speeds(lane.step_seconds), lane_colour(position))
+        _line(_name(run, lane), _speeds(lane.step_seconds), lane_colour(position))
         for position, lane in enumerate(run.lanes)
     ]
     speed = {"title": {"text": "tokens/s"}, "rangemode": "tozero", "hoverformat": ".1f"}
-    return {"data": traces, "layout": _layout(_token_axis(run, "new token"), speed)}
+    is_sampled = any(lane.timed_steps is not None for lane in run.lanes)
+    title = "new token" + " (a sample of steps is timed)" * is_sampled
+    return {"data": traces, "layout": _layout(_token_axis(run, title), speed)}
 
 
 def divergence_figure(run: CompareRun) -> Figure:
-    """KL at each of the reference's tokens, with a dot where the lane would have chosen another."""
+    """KL at each of the reference's tokens, given the same text, with a dot where the lane picks another."""
     traces = []
     for position, lane in enumerate(run.lanes[1:], start=1):
         points = [(step.index + 1, max(step.kl, KL_FLOOR)) for step in lane.divergence]
         misses = [point for point, step in zip(points, lane.divergence, strict=True) if not step.agrees]
         colour = lane_colour(position)
-        traces.append(_line(_name(lane), points, colour, width=1.5))
+        traces.append(_line(_name(run, lane), points, colour, width=1.5) | {"meta": {"lane": position}})
         dots = {"mode": "markers", "marker": {"color": colour, "size": 6}, "hoverinfo": "skip"}
-        traces.append(_line(f"{_name(lane)} picks another token", misses, colour) | dots)
+        traces.append(_line(f"{_name(run, lane)} picks another token", misses, colour) | dots)
+        if worst := worst_step(lane):
+            ring = {"marker": {"color": colour, "size": 13, "symbol": "diamond-open", "line": {"width": 2}}}
+            point = worst.index + 1, max(worst.kl, KL_FLOOR)
+            traces.append(_line(f"{_name(run, lane)} worst", [point], colour) | dots | ring)
     kl = {"title": {"text": "KL, nats"}, "type": "log", "tickformat": "~g", "hoverformat": ".3g"}
     return {"data": traces, "layout": _layout(_token_axis(run, "new token"), kl | {"dtick": 1})}
 
@@ -82,8 +92,14 @@ def _speeds(step_seconds: list[float]) -> list[tuple[int, float]]:
     return speeds
 
 
-def _name(lane: Lane) -> str:
-    return plot_text(short_spec(lane.cache))
+def _coincide(lane: Lane, other: Lane, tolerance: float) -> bool:
+    """Whether one's line in the memory chart would hide the other's for most of its length."""
+    gaps = [abs(a.cache_bytes - b.cache_bytes) for a, b in zip(lane.memory, other.memory, strict=False)]
+    return bool(gaps) and median(gaps) <= tolerance
+
+
+def _name(run: CompareRun, lane: Lane) -> str:
+    return plot_text(name_of(run, lane))
 
 
 def _line(

@@ -7,8 +7,18 @@ from statistics import fmean, quantiles
 from kvlens.report.document import Datum
 from kvlens.report.export import csv_text
 from kvlens.report.labels import MISSING, nats, percent, short_spec
-from kvlens.runs import CompareRun, Lane
+from kvlens.runs import CompareRun, Divergence, Lane
 from kvlens.units import format_bytes
+
+
+def name_of(run: CompareRun, lane: Lane) -> str:
+    """The reference goes by that name alone: `full` may also run as a lane, to show that it diverges by 0."""
+    return "reference" if lane is run.lanes[0] else short_spec(lane.cache)
+
+
+def worst_step(lane: Lane) -> Divergence | None:
+    """Where it strayed furthest from the reference, if it strayed at all."""
+    return max((step for step in lane.divergence if step.kl > 0), key=lambda step: step.kl, default=None)
 
 
 def stats_table(run: CompareRun) -> tuple[list[str], list[list[str]]]:
@@ -17,14 +27,19 @@ def stats_table(run: CompareRun) -> tuple[list[str], list[list[str]]]:
         "Cache held": lambda lane: format_bytes(lane.cache_bytes),
         "Of which spare": lambda lane: format_bytes(lane.spare_bytes),
         "A 16-bit cache would hold": lambda lane: format_bytes(lane.bytes_16_bit),
-        "Bits per value (nominal)": lambda lane: f"{lane.bits_per_value:.2f} ({lane.nominal_bits:g})",
+        "Bits per number (nominal)": lambda lane: f"{lane.bits_per_value:.2f} ({lane.nominal_bits:.3g})",
+        f"Bits per number at {run.long_text_tokens or 0:,} tokens, projected": lambda lane: _known(
+            "{:.2f}".format, lane.long_text_bits_per_value
+        ),
         "Peak above the weights": lambda lane: _known(format_bytes, lane.peak_bytes),
         "Tokens quantized": lambda lane: f"{lane.quantized_tokens:,} of {lane.cached_tokens:,}",
         "Decode, tokens/s": lambda lane: _known("{:.1f}".format, lane.decode_tokens_per_s),
+        "Steps timed alone": _timed_steps,
         "KL mean ± standard error, nats": _kl_mean,
         "KL median": lambda lane: _known(nats, kl_percentile(lane, 50)),
         "KL 99th percentile": lambda lane: _known(nats, kl_percentile(lane, 99)),
         "KL maximum": lambda lane: _known(nats, kl_percentile(lane, 100)),
+        "Worst token": lambda lane: f"token {step.index + 1}" if (step := worst_step(lane)) else None,
         "Same next token": lambda lane: _known(percent, lane.top1_agreement),
         "Change in the reference token's probability": lambda lane: _known(
             lambda change: f"{change * 100:+.2f} points", _probability_change(lane)
@@ -38,7 +53,7 @@ def stats_table(run: CompareRun) -> tuple[list[str], list[list[str]]]:
         "Error": lambda lane: lane.error,
     }
     rows = [[name, *(figure(lane) or MISSING for lane in run.lanes)] for name, figure in figures.items()]
-    headers = ["", *(short_spec(lane.cache) for lane in run.lanes)]
+    headers = ["", *(name_of(run, lane) for lane in run.lanes)]
     return headers, [row for row in rows if set(row[1:]) != {MISSING}]
 
 
@@ -91,11 +106,19 @@ def _record(run: CompareRun, lane: Lane) -> dict[str, Datum]:
         "error": lane.error,
         "text": lane.text,
         "prompt": run.settings.prompt,
+        "long_text_tokens": run.long_text_tokens,
+        "long_text_bits_per_value": lane.long_text_bits_per_value,
     }
 
 
 def _known(write: Callable[[float], str], figure: float | None) -> str | None:
     return None if figure is None else write(figure)
+
+
+def _timed_steps(lane: Lane) -> str | None:
+    if lane.timed_steps is None:
+        return None
+    return f"a sample: {len(lane.timed_steps):,} of {len(lane.step_seconds):,}"
 
 
 def _kl_mean(lane: Lane) -> str | None:

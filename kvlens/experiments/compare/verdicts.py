@@ -4,9 +4,15 @@ from kvlens.report.labels import percent, times
 from kvlens.runs import CompareRun, Lane
 from kvlens.units import format_bytes
 
+SURPRISE = 1.3  # times the nominal bits, beyond what scales alone would add at 4 bits
+
 
 def verdict(run: CompareRun, lane: Lane) -> str:
-    return " ".join(part for part in (findings(run, lane), caveat(run, lane), projection(run, lane)) if part)
+    return " ".join([findings(run, lane), *asides(run, lane)])
+
+
+def asides(run: CompareRun, lane: Lane) -> list[str]:
+    return [part for part in (caveat(run, lane) or size_reason(run, lane), projection(run, lane)) if part]
 
 
 def findings(run: CompareRun, lane: Lane) -> str:
@@ -38,6 +44,24 @@ def caveat(run: CompareRun, lane: Lane) -> str:
         f"None of its {lane.cached_tokens:,} tokens is quantized yet, as they all fit in its exact window, "
         "so these figures say nothing about quantization. Try a longer prompt."
     )
+
+
+def size_reason(run: CompareRun, lane: Lane) -> str:
+    """Why it holds more than its name says."""
+    is_above_16 = lane.nominal_bits <= 16 and lane.cache_bytes > 1.005 * lane.bytes_16_bit
+    is_surprising = is_above_16 or lane.bits_per_value > SURPRISE * lane.nominal_bits
+    if lane.error or not is_surprising or _is_reference(run, lane) or not lane.cache_bytes:
+        return ""
+    exact, spare = lane.cached_tokens - lane.quantized_tokens, lane.spare_bytes / lane.cache_bytes
+    causes = []
+    if lane.quantized_tokens:
+        causes += [f"keeps {exact:,} of {lane.cached_tokens:,} tokens exact"] * (exact > 0) + [
+            "stores scales"
+        ]
+    if spare >= 0.005:
+        causes.append(f"is {percent(spare)} spare room")
+    listed = " and ".join(filter(None, [", ".join(causes[:-1]), *causes[-1:]]))
+    return listed and f"It takes more than {lane.nominal_bits:.3g} bits, as it {listed}."
 
 
 def projection(run: CompareRun, lane: Lane) -> str:
