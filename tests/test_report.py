@@ -53,6 +53,33 @@ def test_verdict_explains_a_flattering_zero():
     assert "None of its 103 tokens is quantized" in verdict_of(quantized_tokens=0, top1_agreement=1.0)
 
 
+def test_verdict_explains_a_surprising_size():
+    assert "more than 4 bits, as it keeps 63 of 103 tokens exact, stores scales and is 25% spare room." in (
+        verdict_of(bits_per_value=12.0, quantized_tokens=40, spare_bytes=MIB // 4)
+    )
+    half = {"nominal_bits": 16, "quantized_tokens": 0, "cache_bytes": 4 * MIB, "spare_bytes": MIB}
+    assert "more than 16 bits, as it is 25% spare room." in verdict_of(**half)
+
+
+def test_the_reference_has_one_name_and_a_lane_of_full_keeps_its_own():
+    run = sample_run(sample_lane("full"))
+    assert stats_table(run)[0][1:] == ["reference", "full"]
+    assert [trace["name"] for trace in figures.throughput_figure(run)["data"]] == ["reference", "full"]
+
+
+def test_a_lane_shows_from_under_another_of_its_size():
+    run = sample_run(sample_lane(), sample_lane("hqq:4"), sample_lane("hqq:8", 2 * MIB))
+    widths = {trace["name"]: trace["line"]["width"] for trace in figures.memory_figure(run)["data"]}
+    assert widths["quanto:4"] > widths["hqq:4"] == widths["hqq:8"] == widths["reference"]
+
+
+def test_sampled_timing_says_so():
+    run = sample_run(sample_lane(timed_steps=[0, 2]))
+    assert ["Steps timed alone", "–", "a sample: 2 of 3"] in stats_table(run)[1]
+    assert "sample" in figures.throughput_figure(run)["layout"]["xaxis"]["title"]["text"]
+    assert "sample" not in json.dumps([stats_table(sample_run()), figures.throughput_figure(sample_run())])
+
+
 def test_verdict_of_a_failed_lane_gives_no_figures():
     assert verdict_of(error="It produced NaN.") == "This lane failed: It produced NaN."
 
@@ -92,7 +119,7 @@ def test_percentiles_agree_with_numpy(rank):
 def test_stats_table_has_a_column_for_each_lane():
     headers, rows = stats_table(sample_run(sample_lane(first_divergence=0)))
     table = {name: cells for name, *cells in rows}
-    assert headers == ["", "full", "quanto:4"]
+    assert headers == ["", "reference", "quanto:4"]
     assert table["KL mean ± standard error, nats"] == ["–", "0.17 ± 0.165"]
     assert table["Tokens quantized"] == ["0 of 103", "100 of 103"]
     assert table["First different token"] == ["–", "token 1"]
@@ -130,7 +157,7 @@ def test_figures_plot_what_was_measured():
     assert memory["16-bit"] == ([101, 102], [3, 4])
     assert speed["quanto:4"] == ([2, 3, 4], [10, 5, 5])
     assert divergence["quanto:4"] == ([2, 3, 4], [0.5, 0.01, figures.KL_FLOOR])
-    assert divergence["quanto:4 picks another token"] == ([2], [0.5])
+    assert divergence["quanto:4 picks another token"] == divergence["quanto:4 worst"] == ([2], [0.5])
 
 
 @pytest.mark.parametrize("make", FIGURES)
