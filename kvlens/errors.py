@@ -16,7 +16,7 @@ class Postponed(BaseException):
     Whoever asked for that sees to the errand, which takes a watch, and then starts the experiment again.
     """
 
-    def __init__(self, errand: Callable[[Any], None]) -> None:
+    def __init__(self, errand: Callable[[Any], object]) -> None:
         self.errand = errand
 
 

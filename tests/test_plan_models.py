@@ -6,6 +6,8 @@ import time
 
 import psutil
 import pytest
+import torch
+from huggingface_hub import hf_hub_download
 from transformers import DynamicCache
 
 from benchmarks import tiny
@@ -14,6 +16,7 @@ from kvlens.errors import InputError
 from kvlens.plan import report, sandbox
 from kvlens.plan.model import describe_model, describe_upload, find_model
 from kvlens.units import KIB, MIB
+from tests.hub_stand_in import stand_in_hub
 from tests.test_plan import facts_of, planned
 
 LLAMA = {"model_type": "llama", "vocab_size": 1000, **tiny.FAMILIES["llama"][1]}
@@ -173,3 +176,16 @@ def test_work_that_never_ends_or_dies_gives_a_message(monkeypatch, work, argumen
     monkeypatch.setattr(sandbox, "WAITING_SECONDS", 0.3 if work is time.sleep else 60)
     with pytest.raises(InputError, match=message):
         sandbox.contained("config.json", work, *arguments)
+
+
+def test_contained_work_cannot_ask_the_hub_or_change_this_process(tmp_path):
+    def download():
+        torch.set_default_dtype(torch.float64)
+        try:
+            hf_hub_download("some/kernel", "config.json")
+        except Exception as error:
+            return type(error).__name__
+
+    with stand_in_hub(tmp_path) as hub:
+        assert sandbox.contained("config.json", download) == "LocalEntryNotFoundError"
+    assert (hub.requests, torch.get_default_dtype()) == ([], torch.float32)

@@ -66,3 +66,14 @@ def test_packed_survives_key_outliers_that_ruin_per_token_grids():
     exact = model(tokens).logits[:, PROMPT:]
     assert mean_kl(model, "packed:4", tokens, exact) < KL_LIMITS["packed:4"]
     assert mean_kl(model, "packed:4,keys=token", tokens, exact) > 3 * KL_LIMITS["packed:4"]
+
+
+def test_on_pythia_even_8_bits_cost_more_than_4_do_on_smollm():
+    """Some channels of its keys are huge, so one model's figures say little about another's."""
+    name = "EleutherAI/pythia-160m"
+    model, tokens = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), text_tokens(name)
+    with torch.no_grad():
+        whole = model(tokens, labels=tokens, use_cache=False)
+    kl = {spec: mean_kl(model, spec, tokens, whole.logits[:, PROMPT:]) for spec in ("full", "half", "q8_0")}
+    assert whole.loss < 4.5
+    assert kl["full"] < kl["half"] < KL_LIMITS["packed:4"] < kl["q8_0"]

@@ -18,6 +18,8 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_MULTIMODAL_LM_MAPPING,
 )
 
+from kvlens.engines.llamacpp import ollama
+from kvlens.engines.llamacpp.header import is_gguf
 from kvlens.engines.prefetch import folder as prefetched
 from kvlens.errors import InputError, first_line
 from kvlens.inputs.textfiles import read_json_object
@@ -37,6 +39,8 @@ def local_folder(model: str) -> Path | None:
                 "For a GGUF, name the file itself."
             )
         return path
+    if is_gguf(path) or ollama.find(model.strip()):
+        raise needs_torch(model)
     try:
         huggingface_hub.utils.validate_repo_id(model)
     except hub_errors.HFValidationError as error:
@@ -44,6 +48,13 @@ def local_folder(model: str) -> Path | None:
             f"{model} is neither a folder nor a Hub id (owner/name). Check the spelling."
         ) from error
     return prefetched.find(model)
+
+
+def needs_torch(gguf: str) -> InputError:
+    return InputError(
+        f"This needs the model in torch, and {gguf} is a GGUF, which runs in llama.cpp. Compare, Sweep and "
+        "Plan take it. Here, give the Hub id or the folder of the model that it was made from."
+    )
 
 
 def load_config(model: str) -> Any:
@@ -87,6 +98,13 @@ def read_config(path: Path, model: str) -> Any:
 
 def is_multimodal(config: Any) -> bool:
     return type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING
+
+
+def processors_template(model: str) -> str | None:
+    """A multimodal model may keep its chat template with its processor, where no tokenizer looks."""
+    folder = local_folder(model)
+    path = folder / "chat_template.json" if folder else fetch_if_present(model, "chat_template.json")
+    return read_json_object(path).get("chat_template") if path and path.is_file() else None
 
 
 def auto_class(config: Any) -> Any:

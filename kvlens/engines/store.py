@@ -17,6 +17,8 @@ from kvlens.engines import hub
 from kvlens.engines.devices import available_bytes, choose_device, compute_dtype, placement
 from kvlens.engines.download import download_weights, has_weights
 from kvlens.engines.forward import TransformersEngine
+from kvlens.engines.llamacpp.engine import open_gguf
+from kvlens.engines.llamacpp.files import GgufModel, find_gguf
 from kvlens.engines.noise import kl_floor
 from kvlens.engines.protocol import ModelEngine
 from kvlens.engines.templates import taking_plain_text
@@ -42,7 +44,7 @@ class EngineStore:
     """
 
     def __init__(self, budget: int | None = None, postpones: bool = False) -> None:
-        self._budget, self._fetch = budget, _postpone_download if postpones else download_weights
+        self._budget, self._postpones = budget, postpones
         self._kept: list[ModelEngine] = []  # the most recently used last
         # A paused run holds on to its model, which must then be counted, and not loaded again.
         self._alive: WeakValueDictionary[tuple[str, str, str], ModelEngine] = WeakValueDictionary()
@@ -51,14 +53,23 @@ class EngineStore:
         self, model: str, device: str = "auto", engine: str = "auto", watch: Watch = ignore
     ) -> TransformersEngine:
         """For an experiment that works on the torch model itself."""
+        if find_gguf(model):
+            raise hub.needs_torch(model)
         return cast(TransformersEngine, self.get_any(model, device, engine, watch))
 
     def get_any(
         self, model: str, device: str = "auto", engine: str = "auto", watch: Watch = ignore
     ) -> ModelEngine:
-        key = (model.strip(), choose_device(device).type, engine)
+        model, target, gguf = model.strip(), choose_device(device), find_gguf(model)
+        # llama.cpp chooses a device by itself, and may have a GPU that torch lacks.
+        key = (model, device.strip().lower() if gguf else target.type, engine)
         if (found := self._alive.get(key)) is None:
-            found = self._alive[key] = load_engine(*key, watch, partial(self._make_room, key[0]), self._fetch)
+            if gguf:
+                found = open_gguf(gguf, key[1], watch, partial(self._make_room_for_gguf, gguf, target))
+            else:
+                fetch = _postpone_download if self._postpones else download_weights
+                found = load_engine(*key, watch, partial(self._make_room, model), fetch)
+            self._alive[key] = found
         self._kept = [*(other for other in self._kept if other is not found), found]
         return found
 
@@ -78,6 +89,12 @@ class EngineStore:
             gc.collect()
         if self._budget is not None and self._bytes_held() + need > budget:
             raise InputError(f"There is no room for {model} while others' runs go on. Try again in a minute.")
+
+    def _make_room_for_gguf(self, gguf: GgufModel, device: torch.device, need: int) -> None:
+        self._make_room(gguf.name, need)
+        _check_fit(gguf.name, need, device)
+        if self._postpones and not gguf.is_here:
+            raise Postponed(gguf.download)
 
     def _bytes_held(self) -> int:
         return sum(engine.weight_bytes for engine in self._alive.values())
@@ -209,4 +226,7 @@ def _load(model: str, config: Any, dtype: torch.dtype, device_map: Any) -> tuple
         raise InputError(
             f"The checkpoint of {model} lacks {missing[0]}, so it is not a whole language model."
         )
-    return network, taking_plain_text(tokenizer) if hub.is_multimodal(config) else tokenizer
+    if hub.is_multimodal(config):
+        tokenizer.chat_template = tokenizer.chat_template or hub.processors_template(model)
+        tokenizer = taking_plain_text(tokenizer)
+    return network, tokenizer

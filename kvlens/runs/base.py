@@ -69,6 +69,7 @@ class Environment(Record):
     engine: str
     engine_note: str = ""  # why the compiled step was not used
     kl_floor: Nats | None = None  # what the arithmetic's own rounding causes; measured if it has 16 bits
+    multimodal: bool = False  # whether the model was loaded with its parts for images or sound
     weight_bytes: int
     versions: dict[str, str]
 

@@ -11,11 +11,12 @@ from urllib.parse import unquote
 from huggingface_hub import get_hf_file_metadata, get_session, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, validate_repo_id
 
-from kvlens.engines import hub
+from kvlens.engines import download, hub
 from kvlens.engines.llamacpp import ollama
 from kvlens.engines.llamacpp.header import Header, is_gguf, read_header
 from kvlens.engines.prefetch import folder as prefetched
 from kvlens.errors import InputError
+from kvlens.runs import Watch, ignore
 from kvlens.units import MIB
 
 _ON_THE_HUB = re.compile(
@@ -43,6 +44,17 @@ class GgufModel:
     def header(self) -> Header:
         """Of a file on the Hub, only the header is fetched."""
         return Header.joined(map(self._header_of, self.parts))
+
+    @property
+    def is_here(self) -> bool:
+        return self.repository is None or all(
+            isinstance(try_to_load_from_cache(self.repository, part), str) for part in self.parts
+        )
+
+    def download(self, watch: Watch = ignore) -> list[Path]:
+        if self.repository is None:
+            return [Path(part) for part in self.parts]
+        return [download.fetch_file(self.repository, part, watch) for part in self.parts]
 
     def _header_of(self, part: str) -> Header:
         name = self.name if part == self.file else Path(part).name

@@ -4,17 +4,18 @@ from importlib.metadata import version
 
 from packaging.version import Version
 
+from kvlens.experiments.compare.gguf_snippet import gguf_snippet
 from kvlens.experiments.compare.onnx_snippet import onnx_snippet
 from kvlens.runs import CompareRun, Lane
 
 # Whatever comes from the run goes in through repr, so a prompt or an opened file cannot add code.
 _SNIPPET = """\
 import kvlens
-from transformers import AutoModelForCausalLM, AutoTokenizer{imports}
+from transformers import {loader}, AutoTokenizer{imports}
 
 name = {model!r}
 tokenizer = AutoTokenizer.from_pretrained(name)
-model = AutoModelForCausalLM.from_pretrained(name, dtype={dtype!r}).to({device!r})
+model = {loader}.from_pretrained(name, dtype={dtype!r}).to({device!r})
 
 prompt = {prompt!r}
 {tokenize}
@@ -43,19 +44,23 @@ else:
 
 def python_snippet(run: CompareRun, lane: Lane) -> str:
     settings = run.settings
+    if run.environment.engine == "llama.cpp":
+        return gguf_snippet(run, lane)
     if lane.runtime:
         return onnx_snippet(settings, lane, _RAW if settings.raw else _CHAT)
-    sampled = settings.temperature > 0
+    sampled, is_multimodal = settings.temperature > 0, run.environment.multimodal
+    chat = _CHAT.replace(": prompt}", ': [{"type": "text", "text": prompt}]}') if is_multimodal else _CHAT
     is_renamed = Version(version("transformers")).release >= (5, 27)
     return _SNIPPET.format(
         argument="cache" if is_renamed else "past_key_values",
         renamed="  # past_key_values= before transformers 5.27" if is_renamed else "",
+        loader="AutoModelForMultimodalLM" if is_multimodal else "AutoModelForCausalLM",
         imports=", set_seed" if sampled else "",
         model=settings.model,
         dtype=run.environment.dtype,
         device=run.environment.device,
         prompt=settings.prompt,
-        tokenize=_RAW if settings.raw else _CHAT,
+        tokenize=_RAW if settings.raw else chat,
         spec=lane.cache,
         seed=f"set_seed({settings.seed % 2**32})  # transformers draws other numbers than KV Lens\n"
         * sampled,

@@ -10,7 +10,7 @@ from kvlens.experiments.verify.subject import TAIL, Agenda
 # Whatever comes from the user or a config goes in through repr, so that it cannot add code.
 _SETUP = """\
 import torch
-from transformers import {imports}AutoModelForCausalLM, DynamicCache, QuantizedCache
+from transformers import {imports}{loader}, DynamicCache, QuantizedCache
 
 {load}
 model.eval().requires_grad_(False)
@@ -19,12 +19,12 @@ model.eval().requires_grad_(False)
 def make_cache(settings):
     return QuantizedCache(config=model.config, **settings) if settings else DynamicCache(config=model.config)
 """
-_PRETRAINED = "model = AutoModelForCausalLM.from_pretrained({name!r}, dtype={dtype}{placement})"
+_PRETRAINED = "model = {loader}.from_pretrained({name!r}, dtype={dtype}{placement})"
 _RANDOM = """\
 config = AutoConfig.from_pretrained({name!r})
 config.get_text_config(decoder=True).update({changes!r})
 torch.manual_seed(0)
-model = AutoModelForCausalLM.from_config(config, dtype={dtype}).to({device!r})"""
+model = {loader}.from_config(config, dtype={dtype}).to({device!r})"""
 _MEASURE = """
 
 ids = torch.tensor([{ids!r}], device=model.device)
@@ -43,13 +43,14 @@ for prompt, settings in [
 def setup_source(engine: TransformersEngine, model: str, changes: dict[str, Any] | None) -> str:
     """Defines `model` and `make_cache`. `changes` are those that shrank a model with random weights."""
     name, device = str(hub.local_folder(model) or model), engine.device.type
+    loader = hub.auto_class(engine.model.config).__name__
     if changes is not None:
-        load = _RANDOM.format(name=name, changes=changes, dtype=engine.dtype, device=device)
+        load = _RANDOM.format(loader=loader, name=name, changes=changes, dtype=engine.dtype, device=device)
     else:
         spread = len(set(getattr(engine.model, "hf_device_map", {}).values())) > 1
         placement = "" if device == "cpu" else f", device_map={'auto' if spread else str(engine.device)!r}"
-        load = _PRETRAINED.format(name=name, dtype=engine.dtype, placement=placement)
-    return _SETUP.format(imports="" if changes is None else "AutoConfig, ", load=load)
+        load = _PRETRAINED.format(loader=loader, name=name, dtype=engine.dtype, placement=placement)
+    return _SETUP.format(imports="" if changes is None else "AutoConfig, ", loader=loader, load=load)
 
 
 def reproducer(setup: str, engine: TransformersEngine, agenda: Agenda) -> str:

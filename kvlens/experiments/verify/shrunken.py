@@ -4,7 +4,6 @@ import copy
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from kvlens.engines import TransformersEngine, hub
 from kvlens.engines.devices import available_bytes, choose_device, compute_dtype
@@ -30,7 +29,7 @@ def random_engine(model: str, device: str) -> tuple[TransformersEngine, dict[str
             if hub.parameter_count(shrunken) * dtype.itemsize > available_bytes(torch.device("cpu")):
                 raise MemoryError("it would not fit in memory")
             torch.manual_seed(0)
-            network = AutoModelForCausalLM.from_config(shrunken, dtype=dtype, trust_remote_code=False)
+            network = hub.auto_class(config).from_config(shrunken, dtype=dtype, trust_remote_code=False)
             engine = TransformersEngine(network.to(target), None)
             engine.model(torch.ones(1, 2, dtype=torch.long, device=target), use_cache=False)
         except Exception as error:  # each architecture has its own ways to object

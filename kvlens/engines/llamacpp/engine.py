@@ -1,0 +1,199 @@
+"""The engine that runs a GGUF model in llama.cpp itself, with llama.cpp's own caches."""
+
+import hashlib
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache
+
+from kvlens.caches import CacheSpec, parse_spec
+from kvlens.caches.backend import Workload
+from kvlens.caches.size import Usage
+from kvlens.engines.devices import hardware_name, installed_versions
+from kvlens.engines.llamacpp import shapes
+from kvlens.engines.llamacpp.context import F16, TOKENS_A_PASS, Context, Format
+from kvlens.engines.llamacpp.files import GgufModel
+from kvlens.engines.llamacpp.header import Header
+from kvlens.engines.llamacpp.process import LlamaCppError, Process
+from kvlens.engines.llamacpp.tokenizer import GgufTokenizer
+from kvlens.engines.protocol import ModelEngine, Prefill
+from kvlens.engines.templates import taking_plain_text
+from kvlens.errors import InputError
+from kvlens.geometry import Geometry
+from kvlens.runs import Environment, Progress, Watch, ignore
+from kvlens.units import MIB, format_bytes
+
+INSTALL = 'pip install "llama-cpp-python>=0.3.38"'
+FULL = parse_spec("full")
+SCORED_A_PASS = 256  # bounds the memory that their logits take
+# llama.cpp's count has so many bytes at most for each token's position, and for each layer's description.
+_BOOKKEEPING = 96
+
+
+def open_gguf(model: GgufModel, device: str, watch: Watch, make_room: Callable[[int], None]) -> ModelEngine:
+    """`make_room` is told how many bytes the weights need, before they are downloaded or loaded."""
+    watch(Progress(f"Looking up {model.name}"))
+    header = model.header()
+    geometry = shapes.geometry_of(header, model.name)
+    if header.missing_bytes:
+        raise InputError(
+            f"{model.name} is cut short by {format_bytes(header.missing_bytes)}. Download it again."
+        )
+    if find_spec("llama_cpp") is None:
+        raise InputError(f"A GGUF model runs in llama.cpp, which is not installed. Run: {INSTALL}")
+    make_room(header.weight_bytes)
+    paths = model.download(watch)
+    try:
+        engine = LlamaCppEngine(paths, header, geometry, device != "cpu", watch)
+    except LlamaCppError as error:
+        raise InputError(
+            f"Cannot load {model.name} ({error}). Check the file, or upgrade llama-cpp-python."
+        ) from error
+    if device not in ("auto", "cpu") and engine.environment().device == "cpu":
+        raise InputError("This build of llama-cpp-python has no GPU support. Use the device cpu.")
+    return engine
+
+
+class LlamaCppEngine(ModelEngine):
+    name = runtime = "llama.cpp"
+    device, dtype = torch.device("cpu"), torch.float16  # where its logits arrive, and what `full` holds
+    measures_peak = prefills_exactly = False
+
+    def __init__(
+        self, paths: list[Path], header: Header, geometry: Geometry, may_use_gpu: bool, watch: Watch
+    ) -> None:
+        self._paths, self._header, self.geometry = paths, header, geometry
+        self._process = Process(paths[0], may_use_gpu)
+        vocabulary = self._process.ask_watching(watch, Progress("Loading it into llama.cpp"), "vocabulary")
+        self.tokenizer: Any = taking_plain_text(GgufTokenizer(self._process, header, vocabulary))
+        self._stop_tokens: set[int] = vocabulary["stops"]
+        self._last_prefill: Prefill | None = None
+        self._positions = 0  # that a new context has room for
+        self._tried: set[Format] = set()
+
+    def check_cache(self, spec: CacheSpec, workload: Workload) -> None:
+        """llama.cpp itself is asked, by running a token. If it dies of that, no lane has begun yet."""
+        if (form := _format_of(spec)) not in self._tried:
+            try:
+                Context(self._process, spec, form, 1).decode([0])
+            except LlamaCppError as error:
+                raise InputError(
+                    f"This model cannot run with {spec} ({error}). Choose another cache."
+                ) from error
+            self._tried.add(form)
+
+    def prepare(self, positions: int) -> None:
+        self._positions = positions
+
+    def prefill(self, token_ids: list[int], watch: Watch = ignore) -> Prefill:
+        last = self._last_prefill
+        if last is not None and last.token_ids == tuple(token_ids) and _is_held(last.cache):
+            return replace(last, reused=True)
+        self._last_prefill = last = None
+        self._last_prefill = self.read_through(FULL, token_ids, watch)
+        return self._last_prefill
+
+    def forget_prefill(self) -> None:
+        self._last_prefill = None
+
+    def read_through(self, spec: CacheSpec, token_ids: list[int], watch: Watch = ignore) -> Prefill:
+        room = max(self._positions, len(token_ids) + SCORED_A_PASS)
+        context, started = Context(self._process, spec, _format_of(spec), room), time.perf_counter()
+        stage = f"Reading the prompt ({len(token_ids):,} tokens)" + f" through {spec}" * (spec != FULL)
+        for start in range(0, len(token_ids), TOKENS_A_PASS):
+            progress = Progress(stage, start / len(token_ids))
+            logits = context.decode(token_ids[start : start + TOKENS_A_PASS], watching=(watch, progress))
+        return Prefill(tuple(token_ids), logits[0], context, time.perf_counter() - started)
+
+    def fill_cache(self, spec: CacheSpec, prefill: Prefill, watch: Watch = ignore) -> Cache:
+        """llama.cpp cannot turn one type into another: each cache reads the prompt itself."""
+        if (read := cast(Context, prefill.cache)).format == _format_of(spec):
+            return read.copy(self._positions)
+        return self.read_through(spec, list(prefill.token_ids), watch).cache
+
+    def step(self, tokens: Tensor, cache: Cache) -> Tensor:
+        return cast(Context, cache).decode([int(tokens)])
+
+    def feed(self, tokens: Tensor, cache: Cache) -> Tensor:
+        (row,) = tokens
+        return [cast(Context, cache).decode(part.tolist()) for part in row.split(TOKENS_A_PASS)][-1]
+
+    def logits_as_decoded(self, tokens: Tensor, cache: Cache, watch: Watch = ignore) -> Iterator[Tensor]:
+        for start in range(0, len(tokens), SCORED_A_PASS):
+            part, progress = tokens[start : start + SCORED_A_PASS], Progress("Scoring", start / len(tokens))
+            yield cast(Context, cache).decode(part.tolist(), len(part), (watch, progress))
+
+    def usage(self, cache: Cache) -> Usage:
+        """llama.cpp's own count, less its bookkeeping wherever the header accounts for all the rest."""
+        context = cast(Context, cache)
+        tokens, counted = context.tokens, context.state_bytes()
+        state = shapes.state_bytes(self._header, self.geometry)
+        many = 2**20  # tokens, so that no bucket of our own imitation counts
+        expected = state + sum(
+            context.spec.backend.predict_bytes(shape, 1, many, 2) // many * shape.tokens_needed(tokens)
+            for shape in self.geometry.attention_layers
+        )
+        agrees = 0 <= counted - expected <= _BOOKKEEPING * (tokens + self.geometry.layer_count)
+        quantized = tokens if context.format.types != F16.types else 0
+        return Usage(
+            expected if agrees else counted, state, 0, tokens, quantized, "llama.cpp's flash attention"
+        )
+
+    @property
+    def vocabulary_size(self) -> int:
+        return len(self.tokenizer)
+
+    @property
+    def stop_tokens(self) -> set[int]:
+        return self._stop_tokens
+
+    @property
+    def weight_bytes(self) -> int:
+        return self._header.weight_bytes
+
+    def fingerprint(self, watch: Watch = ignore) -> str:
+        digest, total, done = hashlib.sha256(), sum(path.stat().st_size for path in self._paths), 0
+        for path in self._paths:
+            with path.open("rb") as file:
+                while block := file.read(16 * MIB):
+                    watch(Progress("Fingerprinting the weights", done / total))
+                    digest.update(block)
+                    done += len(block)
+        return digest.hexdigest()
+
+    def environment(self) -> Environment:
+        build = self._process.build
+        return Environment(
+            hardware="a GPU beside " * build["on_gpu"] + hardware_name(self.device),
+            device="gpu" if build["on_gpu"] else "cpu",
+            threads=torch.get_num_threads(),
+            dtype="float16",
+            engine=self.name,
+            engine_note=f"The weights are {self._header.weight_format}, and the reference is the f16 cache.",
+            weight_bytes=self.weight_bytes,
+            versions=installed_versions() | {"llama-cpp-python": build["version"]},
+        )
+
+
+def _format_of(spec: CacheSpec) -> Format:
+    types = F16.types if spec == FULL else spec.backend.ggml_types()
+    if types is None or spec.named_layers:
+        raise InputError(
+            f"A GGUF model runs in llama.cpp, which has no {spec}. It has q8_0, q5_1, q5_0, q4_1, q4_0 and "
+            "iq4_nl, or a pair such as q8_0/q5_0 for keys and values, the same in every layer."
+        )
+    return Format(types, getattr(spec.backend, "rotate", True))
+
+
+def _is_held(cache: Cache) -> bool:
+    """Not if llama.cpp has stopped since."""
+    try:
+        return cast(Context, cache).state_bytes() > 0
+    except LlamaCppError:
+        return False
