@@ -8,7 +8,6 @@ import ctypes
 import os
 import pickle
 import signal
-import sys
 from typing import Any
 
 import llama_cpp
