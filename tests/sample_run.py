@@ -89,6 +89,6 @@ def hostile_run():
 
     lanes = sample_lane(first_divergence=1, notes=["-"], answer_found=True), sample_lane(error="-")
     document = sample_run(*lanes, expected_answer="-").model_dump(mode="json")
-    poisoned = poison(document) | {key: document[key] for key in ("kind", "status", "created")}
-    poisoned["settings"] |= {"engine": "auto", "timing": "sampled"}
+    poisoned = poison(document) | {key: document[key] for key in ("kind", "status", "created", "prefill")}
+    poisoned["settings"] |= {"engine": "auto", "timing": "sampled", "prefill": "exact"}
     return CompareRun.model_validate(poisoned)

@@ -39,10 +39,34 @@ def test_advanced_controls_reach_the_spec():
 def test_every_backend_and_width_on_offer_makes_a_spec():
     assert {"half", "quanto", "hqq", "fp8"} <= set(lane_controls.offered_backends())
     for name in lane_controls.offered_backends():
-        for bits in BACKENDS[name].widths:
-            assert order(lane3_backend=name, lane3_bits=bits).settings.caches[2] == str(
-                parse_spec(f"{name}:{bits}")
+        for form in BACKENDS[name].forms():
+            assert order(lane3_backend=name, lane3_bits=form).settings.caches[2] == str(
+                parse_spec(f"{name}:{form}")
             )
+
+
+@pytest.mark.parametrize(
+    "spec", ["llamacpp:q8_0/q5_0", "llamacpp:k8v4", "vllm:nvfp4,blocklist=0", "mlx:6,group=32"]
+)
+def test_an_engines_cache_comes_through_a_link(spec):
+    assert Tab("compare").open_link(f"?view=compare&caches={spec}").order().settings.caches == [spec]
+
+
+def test_another_backend_keeps_the_width_where_it_can():
+    tab = Tab("compare").enter(lane1_bits=4)
+    forms = [
+        tab.enter(lane1_backend=name).values["lane1_bits"] for name in ("llamacpp", "mlx", "vllm", "hqq")
+    ]
+    assert forms == ["q4_0", 4, "fp8_e4m3", 8]
+
+
+def test_sweep_and_plan_ask_for_the_runtime():
+    settings = Tab("sweep").order(runtime="vLLM", serve_tokens="32k").settings
+    assert (settings.runtime, settings.serve_tokens) == ("vLLM", 32000)
+    assert Tab("sweep").order().settings.runtime is None
+    plan = Tab("plan").enter(runtime="Ollama")
+    assert plan.values["caches"] == ["half", "llamacpp:8", "llamacpp:4"]
+    assert "OLLAMA_KV_CACHE_TYPE=q4_0" in plan.panels["plan-working"]
 
 
 def test_a_missing_backend_is_explained_and_the_rest_works(monkeypatch):

@@ -8,11 +8,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, QuantizedCache
 
 from benchmarks import tiny
-from kvlens import InputError, presets
+from kvlens import InputError, parse_spec, presets
 from kvlens.caches.fused import FusedLayer
 from kvlens.engines import EngineStore
 from kvlens.engines.memory import peak_allocated
-from kvlens.engines.text import Transcript
+from kvlens.engines.text import Transcript, encode_prompt
 from kvlens.experiments.compare import compare
 from kvlens.experiments.compare.verdicts import verdict
 from kvlens.measure.answers import contains_answer
@@ -280,3 +280,23 @@ def test_real_lanes_give_the_tokens_of_transformers(snapshots):
     assert run.lanes[0].token_ids == generate(model, ids, new_tokens=16)[0, -16:].tolist()
     assert run.lanes[1].token_ids == generate(model, ids, stock, new_tokens=16)[0, -16:].tolist()
     assert 0 < run.lanes[2].kl_mean < run.lanes[1].kl_mean / 20
+
+
+def test_a_cached_prefill_counts_the_first_token(snapshots, store, tiny_folder):
+    *_, exact = snapshots("q4_0", max_new_tokens=4)
+    *_, cached = snapshots("q4_0", "mlx:2,group=32", max_new_tokens=4, prefill="cached")
+    assert (exact.prefill, cached.prefill) == ("exact", "cached")
+    assert cached.lanes[0].token_ids == exact.lanes[0].token_ids
+    assert [[step.index for step in run.lanes[1].divergence] for run in (exact, cached)] == [
+        [1, 2, 3],
+        [0, 1, 2, 3],
+    ]
+    engine = store.get(tiny_folder)
+    prompt_ids = encode_prompt(engine.tokenizer, PROMPT, False, 4, None)
+    reference, ours = (
+        read.logits.double().log_softmax(-1)
+        for read in (engine.prefill(prompt_ids), engine.read_through(parse_spec("q4_0"), prompt_ids))
+    )
+    assert cached.lanes[1].divergence[0].kl == pytest.approx(float(reference.exp() @ (reference - ours)))
+    assert "llama.cpp reads it through this cache" in exact.lanes[1].notes[-1]
+    assert "MLX-LM reads a prompt exactly" in cached.lanes[2].notes[-1]

@@ -61,7 +61,11 @@ def test_figures_are_those_of_the_tokens(run, tiny_folder, store):
     references = [
         read_reference(engine, engine.tokenizer(text).input_ids[:53], 40) for text in shipped_passages()[:3]
     ]
-    scores = [score(engine, reference, parse_spec("llamacpp:4")) for reference in references]
+    spec = parse_spec("llamacpp:4")
+    scores = [
+        score(engine, each, spec, read=engine.read_through(spec, list(each.prefill.token_ids)).cache)
+        for each in references
+    ]
     kl, log_prob, change, agrees = (
         np.concatenate([getattr(each, name) for each in scores])
         for name in ("kl", "log_prob", "probability_change", "agrees")
@@ -117,10 +121,10 @@ def test_a_cache_that_cannot_run_fails_its_own_row(run):
 def test_a_cache_that_fails_midway_keeps_no_figures(run, monkeypatch):
     calls = count()
 
-    def flaky(engine, reference, spec, watch):
+    def flaky(engine, reference, spec, *rest):
         if str(spec) == "half" and next(calls) == 1:
             raise RuntimeError("out of memory")
-        return score(engine, reference, spec, watch)
+        return score(engine, reference, spec, *rest)
 
     monkeypatch.setattr("kvlens.experiments.sweep.worker.score", flaky)
     _, half, other = run(caches=["half", "llamacpp:8"])[-1].rows
@@ -235,6 +239,8 @@ def test_the_command(cli, tiny_folder, tmp_path):
         ("transformers", "full"),
         ("llama.cpp", "llamacpp:4"),
         ("vLLM", "half"),
+        ("Ollama", "llamacpp:4"),
+        ("MLX-LM", "half"),
     ]
     assert all(document["environment"]["hardware"] in row["speed"]["hardware"] for row in document["rows"])
     assert load_run(tmp_path / "run.json").model_dump(mode="json") == document

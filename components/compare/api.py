@@ -30,6 +30,7 @@ def lay_out(services: Services) -> None:
         temperature: float = 0.0,
         seed: int = 0,
         timing: str = "sampled",
+        prefill: str = "exact",
     ) -> AsyncIterator[dict[str, Any]]:
         """Writes from a prompt or a preset with the full-precision cache and with each given cache.
 
@@ -40,8 +41,9 @@ def lay_out(services: Services) -> None:
             "ignore_eos": ignore_eos,
             "temperature": temperature,
             "seed": seed,
+            "timing": timing,
+            "prefill": prefill,
         }
-        options["timing"] = timing
         try:
             if bool(prompt) == bool(preset):
                 raise InputError("Give either a prompt or a preset.")

@@ -64,6 +64,11 @@ class CompareForm:
         form.add("ignore_eos", gr.Checkbox(label="Keep writing past the end of the answer"))
         timings = [("A sample of steps, for quicker text", "sampled"), ("Every step", "every-step")]
         form.add("timing", gr.Dropdown(timings, label="Steps timed alone", filterable=False))
+        prefills = [
+            ("Exactly, once for all lanes", "exact"),
+            ("Through each cache, as in llama.cpp", "cached"),
+        ]
+        form.add("prefill", gr.Dropdown(prefills, label="Read the prompt", filterable=False))
         for lane in self.lanes:
             lane.lay_out_options()
 

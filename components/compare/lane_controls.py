@@ -1,15 +1,17 @@
 """The controls that make one cache spec. Every menu follows from the backend registry."""
 
 import re
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import gradio as gr
 
-from kvlens.caches import BACKENDS, unavailable_reason
+from kvlens.caches import BACKENDS, Backend, unavailable_reason
 from kvlens.caches.registry import LANES
 from kvlens.caches.spec import parse_lane
 from kvlens.errors import InputError
+from kvlens.units import counted
 
 from ..shell.form import Values
 from ..shell.page import Visit
@@ -101,8 +103,7 @@ class LaneControls:
         """Another backend keeps the width where it has it, so that the two are compared like for like."""
         if name == self._name("backend"):
             backend, bits = LANES.get(visit.values[name]), visit.values[self._name("bits")]
-            widths = backend.widths if backend else ()
-            parts = _NO_OPTIONS | {"bits": bits if bits in widths else next(iter(widths), None)}
+            parts = _NO_OPTIONS | {"bits": _nearest_form(backend, bits) if backend else None}
             visit.set({self._name(part): value for part, value in parts.items()})
 
     def values_for(self, spec: str, calibrated: bool = False) -> Values:
@@ -123,7 +124,7 @@ class LaneControls:
         typed = {part: str(values[self._name(part)] or "").strip() for part in ("bits", *_NO_OPTIONS)}
         bits, backend = typed["bits"], LANES[name]
         if backend.separate_widths and typed["value_bits"] not in ("", DEFAULT):
-            bits = f"k{bits}v{typed['value_bits']}"
+            bits = f"k{bits}v{typed['value_bits']}" if bits.isdecimal() else f"{bits}/{typed['value_bits']}"
         pieces = {"bits": f"{name}:{bits}" if bits else name}
         own = [part for part in (*_NUMBERS, *_MENUS) if part in backend.options()]
         pieces |= {part: f"{part}={typed[part]}" for part in own if typed[part] not in ("", DEFAULT)}
@@ -157,7 +158,7 @@ def _parts_of(spec: str) -> dict[str, Any]:
     if spec == OFF:
         return _NO_OPTIONS | {"backend": OFF, "bits": None}
     lane = parse_lane(spec)
-    keys, values = lane.backend.bits
+    keys, values = _forms_of(lane.backend)
     parts = _NO_OPTIONS | {"backend": lane.backend.name, "bits": keys}
     if keys != values:
         parts["value_bits"] = str(values)
@@ -176,7 +177,7 @@ def _looks(name: str) -> dict[str, dict[str, Any]]:
     backend = LANES.get(name)
     options = backend.options() if backend else {}
     others = [f"{option}=" for option in options if option not in _NUMBERS | _MENUS]
-    widths = [(_width(bits), bits) for bits in sorted(backend.widths if backend else (), reverse=True)]
+    widths = [_choice(form) for form in (backend.forms() if backend else ())]
     looks: dict[str, dict[str, Any]] = {
         "bits": {"choices": widths, "interactive": len(widths) > 1},
         "box": {"visible": backend is not None},
@@ -201,5 +202,21 @@ def _looks(name: str) -> dict[str, dict[str, Any]]:
     return looks
 
 
-def _width(bits: int) -> str:
-    return "1 bit" if bits == 1 else f"{bits} bits"
+def _choice(form: str) -> tuple[str, int | str]:
+    return (counted(int(form), "bit"), int(form)) if form.isdecimal() else (form, form)
+
+
+def _forms_of(backend: Backend) -> tuple[int | str, int | str]:
+    """Of the keys and of the values, as their menus hold them."""
+    if not backend.type_names:
+        return backend.bits
+    types = backend.form.split("/")
+    return types[0], types[-1]
+
+
+def _nearest_form(backend: type[Backend], held: int | str | None) -> int | str:
+    """To what the menu held for another backend."""
+    with suppress(InputError):
+        width = held if isinstance(held, int) else parse_lane(str(held)).backend.bits.keys
+        return _forms_of(backend.from_spec(str(width)))[0]
+    return _forms_of(backend.from_spec(None))[0]

@@ -11,10 +11,18 @@ from kvlens.experiments.sweep import sweep
 from kvlens.experiments.sweep.grid import caches_of, separate_widths
 from kvlens.folders import cache_folder
 from kvlens.runner import Task
-from kvlens.runs.sweep import KL_LIMIT, PROMPT_TOKENS, SCORED_TOKENS, USUAL_PROMPTS, SweepRun, SweepSettings
+from kvlens.runs.sweep import (
+    KL_LIMIT,
+    PROMPT_TOKENS,
+    SCORED_TOKENS,
+    SERVE_TOKENS,
+    USUAL_PROMPTS,
+    SweepRun,
+    SweepSettings,
+)
 
 from ..shell import limits
-from ..shell.menus import cache_menu, model_menu
+from ..shell.menus import cache_menu, model_menu, runtime_menu
 from ..shell.page import Result, Visit
 from ..shell.run_view import RunView
 from ..shell.services import Services
@@ -23,9 +31,9 @@ from ..shell.view import Looks
 from .prompt_upload import PromptUpload
 
 _INTRODUCTION = (
-    "One text is an anecdote. A sweep feeds the same prompts through every cache, measures how far each "
-    "one's predictions move from those of the full-precision cache, and draws that against its size. It ends "
-    "by naming the cache to use: overall, and in transformers, llama.cpp and vLLM. Points appear as they "
+    "One text is an anecdote. A sweep feeds the same prompts through many caches, measures how far each "
+    "one's predictions move from those of the full-precision cache, and draws that against its size. It "
+    "gives the setting to copy for llama.cpp, Ollama, vLLM, MLX-LM or transformers. Points appear as they "
     "are measured; the whole default sweep takes a few minutes."
 )
 
@@ -43,7 +51,9 @@ class SweepView(RunView):
     def _lay_out_controls(self) -> None:
         form = self.form
         model_menu(self, "Model to sweep")
-        if_empty = "Leave it empty for every backend and width."
+        runtime_menu(self, "Where you will serve it", "Not decided: some caches of each")
+        form.count("serve_tokens", "Context to serve, tokens", hint=f"{SERVE_TOKENS}, or the model's limit")
+        if_empty = "Leave it empty for those of that runtime."
         cache_menu(self, "Caches to sweep", [], limits.SWEEP_CACHES, if_empty)
         form.text("kl_limit", "KL limit for the recommendation", KL_LIMIT, info="Mean KL, in nats.")
         self._own = PromptUpload(self, "Upload a prompt set")

@@ -5,9 +5,12 @@ import gradio as gr
 from kvlens.caches import BACKENDS
 from kvlens.engines import memory_need
 from kvlens.errors import InputError
+from kvlens.runs.runtimes import OURS, RUNTIME_NAMES
 from kvlens.units import GIB, MIB, format_bytes
 
 from .view import View
+
+ANY_RUNTIME = "any"
 
 
 def model_menu(view: View, label: str = "Model") -> None:
@@ -27,12 +30,24 @@ def model_menu(view: View, label: str = "Model") -> None:
     view.form.add("model", menu, read=services.allowed_model)
 
 
-def usual_specs() -> list[str]:
-    return [
-        f"{name}:{bits}" if len(backend.widths) > 1 else name
-        for name, backend in BACKENDS.items()
-        for bits in sorted(backend.widths, reverse=True)
-    ]
+def usual_specs() -> list[tuple[str, str]]:
+    """A menu's choices: every form of every backend, grouped by the runtime that has it."""
+    groups: dict[str, list[tuple[str, str]]] = {OURS: []}
+    for kind in BACKENDS.values():
+        for form in [None] if kind.follows_dtype else kind.forms():
+            backend = kind.from_spec(form)
+            deployed = backend.deployment() if kind.type_names or min(backend.bits) < 16 else None
+            name = f"{kind.name}:{form}" if kind.type_names else backend.head
+            label = f"{name} · {deployed.runtime}" if kind.install and deployed else name
+            groups.setdefault(deployed.runtime if deployed else OURS, []).append((label, backend.head))
+    return [choice for group in groups.values() for choice in group]
+
+
+def runtime_menu(view: View, label: str, if_none: str) -> None:
+    """The field `runtime`."""
+    choices = [(if_none, ANY_RUNTIME), *((name, name) for name in RUNTIME_NAMES)]
+    menu = gr.Dropdown(choices, value=ANY_RUNTIME, label=label, filterable=False)
+    view.form.add("runtime", menu, read=lambda name: None if name == ANY_RUNTIME else name, optional=True)
 
 
 def cache_menu(view: View, label: str, first: list[str], public_most: int, if_empty: str = "") -> None:
@@ -44,7 +59,7 @@ def cache_menu(view: View, label: str, first: list[str], public_most: int, if_em
         view.services.check_limit("caches at once", len(specs), public_most)
         return [view.services.allowed_spec(spec) for spec in specs]
 
-    info = if_empty or "Or type a spec, such as packed:k4v2."
+    info = if_empty or "Or type a spec, such as packed:k4v2 or q8_0/q5_0."
     menu = gr.Dropdown(
         usual_specs(), value=first, label=label, multiselect=True, allow_custom_value=True, info=info
     )

@@ -63,7 +63,7 @@ class Mlx(EngineBackend):
 
     def obstacle_to_deployment(self, geometry: Geometry) -> str | None:
         if any(shape.window for shape in geometry.attention_layers):
-            return "MLX-LM cannot quantize a sliding window's cache, and stops with an error"
+            return "MLX-LM cannot quantize a sliding window, and stops with an error"
         return None
 
     def notes(self, prompt_ids: Sequence[int] = ()) -> list[str]:

@@ -4,6 +4,7 @@ docs/engines.md says how each fact was checked.
 """
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar
 
@@ -13,28 +14,24 @@ from kvlens.caches.registry import BACKENDS
 from kvlens.caches.spec import CacheSpec, parse_spec
 from kvlens.errors import InputError
 from kvlens.geometry import Geometry, LayerShape
-from kvlens.runs.runtimes import OURS, RuntimeName
+from kvlens.runs.runtimes import OURS, UNQUANTIZED, RuntimeName
 from kvlens.units import round_up
-
-ITEMSIZE = 2  # a served model computes in 16 bits
 
 
 class Runtime:
     name: ClassVar[RuntimeName]
     version: ClassVar[str]  # that was checked
-    unquantized: ClassVar[str]  # the spec of what it holds when it is told nothing
-    unquantized_flags: ClassVar[str]
     choices: ClassVar[tuple[str, ...]]  # the quantized caches that are worth measuring
 
-    def caches(self, geometry: Geometry | None = None) -> list[str]:
-        """`choices`, each with the nearest settings that this model can use, if it needs others."""
-        specs = map(parse_spec, self.choices)
+    def caches(self, geometry: Geometry | None = None, chosen: Sequence[str] | None = None) -> list[str]:
+        """Its `choices` or those `chosen`, each with the nearest settings that this model can use."""
+        specs = map(parse_spec, chosen or self.choices)
         return [str(self._fitted(spec, geometry) if geometry else spec) for spec in specs]
 
     def flags(self, spec: CacheSpec, geometry: Geometry | None = None) -> str | None:
         """What selects this cache. None if the runtime lacks it, or cannot use it for this model."""
-        if min(spec.backend.stored_bits(ITEMSIZE)) >= 16:
-            return self.unquantized_flags
+        if spec.backend.ggml_types() == ("f16", "f16") or spec.backend.head == "vllm:auto":
+            return UNQUANTIZED[self.name][1]
         deployed = deployment(spec, geometry)
         return deployed.flags if deployed and deployed.runtime == self.name else None
 
@@ -42,7 +39,7 @@ class Runtime:
         """Where `flags` gives None."""
         obstacle = obstacle_to_deployment(spec, geometry)
         if obstacle and self.flags(CacheSpec(spec.backend)) is not None:
-            return f"{obstacle}."
+            return f"{self.name} cannot use it: {obstacle}."
         return f"{self.name} has no such cache."
 
     def tokens_reserved(self, shape: LayerShape, geometry: Geometry, tokens: int) -> int:
@@ -50,17 +47,18 @@ class Runtime:
         return shape.tokens_needed(tokens)
 
     def layer_bytes(
-        self, spec: CacheSpec, shape: LayerShape, geometry: Geometry, tokens: int, batch: int
+        self, spec: CacheSpec, shape: LayerShape, geometry: Geometry, tokens: int, batch: int, itemsize: int
     ) -> int:
         reserved = self.tokens_reserved(shape, geometry, tokens)
-        return spec.for_layer(shape.index, geometry).predict_bytes(shape, batch, reserved, ITEMSIZE)
+        return spec.for_layer(shape.index, geometry).predict_bytes(shape, batch, reserved, itemsize)
 
-    def cache_bytes(self, spec: CacheSpec, geometry: Geometry, tokens: int, batch: int = 1) -> int:
+    def cache_bytes(self, spec: CacheSpec, geometry: Geometry, tokens: int) -> int:
+        """Of one sequence, with the 16-bit arithmetic that a served model has."""
         layers = geometry.attention_layers
-        return sum(self.layer_bytes(spec, shape, geometry, tokens, batch) for shape in layers)
+        return sum(self.layer_bytes(spec, shape, geometry, tokens, 1, itemsize=2) for shape in layers)
 
     def catches(self, spec: CacheSpec, geometry: Geometry) -> list[str]:
-        """What someone who selects this cache here should know."""
+        """What someone who selects this quantized cache here should know."""
         return []
 
     def reserve_note(self, geometry: Geometry, tokens: int) -> str | None:
@@ -81,16 +79,15 @@ class Runtime:
 
 class Transformers(Runtime):
     name, version = "transformers", "5.27"
-    unquantized, unquantized_flags = "full", 'cache_implementation="dynamic"'
     choices = ("fp8", "hqq:8", "quanto:4", "hqq:4", "hqq:3", "quanto:2", "hqq:2")
 
     def layer_bytes(
-        self, spec: CacheSpec, shape: LayerShape, geometry: Geometry, tokens: int, batch: int
+        self, spec: CacheSpec, shape: LayerShape, geometry: Geometry, tokens: int, batch: int, itemsize: int
     ) -> int:
-        """Just before a flush, when the most tokens are waiting in 16 bits."""
+        """Just before a flush, when the most tokens are waiting."""
         waiting = min(spec.backend.requantizes_every or 1, tokens) - 1
-        exact_bytes = batch * waiting * shape.values_per_token * ITEMSIZE
-        return super().layer_bytes(spec, shape, geometry, tokens - waiting, batch) + exact_bytes
+        exact_bytes = batch * waiting * shape.values_per_token * itemsize
+        return super().layer_bytes(spec, shape, geometry, tokens - waiting, batch, itemsize) + exact_bytes
 
     def catches(self, spec: CacheSpec, geometry: Geometry) -> list[str]:
         found = ["transformers dequantizes a whole layer at every step, so decoding is slower."]
@@ -104,11 +101,24 @@ class Transformers(Runtime):
             )
         return found
 
+    def reserve_note(self, geometry: Geometry, tokens: int) -> str:
+        return "quanto and hqq are counted just before a flush, when the most new tokens are still exact."
+
 
 class LlamaCpp(Runtime):
-    name, version = "llama.cpp", "f5e6915c2"
-    unquantized, unquantized_flags = "llamacpp:f16", "-ctk f16 -ctv f16"
-    choices = ("q8_0", "f8_e4m3", "q8_0/q4_0", "q5_1", "q5_0", "q5_1/q4_0", "q4_1", "iq4_nl", "q4_0")
+    name: ClassVar[RuntimeName] = "llama.cpp"
+    version = "f5e6915c2"
+    choices: ClassVar[tuple[str, ...]] = (
+        "q8_0",
+        "f8_e4m3",
+        "q8_0/q4_0",
+        "q5_1",
+        "q5_0",
+        "q5_1/q4_0",
+        "q4_1",
+        "iq4_nl",
+        "q4_0",
+    )
 
     PADDING, MICRO_BATCH = 256, 512  # tokens
     FAST_ON_CUDA = ("f16", "q8_0", "f8_e4m3", "q4_0")  # in a default build, for both keys and values
@@ -140,13 +150,12 @@ class LlamaCpp(Runtime):
             )
         return (
             f"{note} A layer with a window of {window:,} gets {self.MICRO_BATCH} tokens more, to read a "
-            "prompt in batches; with --swa-full it gets the whole context."
+            "prompt in batches."
         )
 
 
 class Ollama(LlamaCpp):
     name, version = "Ollama", "0.24.0"
-    unquantized_flags = "OLLAMA_KV_CACHE_TYPE=f16"
     choices = ("q8_0", "q4_0")
 
     def flags(self, spec: CacheSpec, geometry: Geometry | None = None) -> str | None:
@@ -170,15 +179,9 @@ class Ollama(LlamaCpp):
             )
         return found
 
-    def reserve_note(self, geometry: Geometry, tokens: int) -> str:
-        return (
-            super().reserve_note(geometry, tokens).replace("; with --swa-full it gets the whole context", "")
-        )
-
 
 class Vllm(Runtime):
     name, version = "vLLM", "0.35.0"
-    unquantized, unquantized_flags = "vllm:auto", "--kv-cache-dtype auto"
     choices = tuple(f"vllm:{form}" for form in BACKENDS["vllm"].forms() if form != "auto")
 
     BLOCK = 64  # tokens, unless the attention kernel prefers another size
@@ -189,7 +192,7 @@ class Vllm(Runtime):
         return min(whole, round_up(shape.window, self.BLOCK) + self.BLOCK) if shape.window else whole
 
     def catches(self, spec: CacheSpec, geometry: Geometry) -> list[str]:
-        dtype = (self.flags(spec, geometry) or self.unquantized_flags).split()[1]
+        dtype = (self.flags(spec, geometry) or UNQUANTIZED[self.name][1]).split()[1]
         found = []
         if dtype in ("fp8_e4m3", "fp8_e5m2", "nvfp4"):
             found.append(
@@ -220,7 +223,6 @@ class Vllm(Runtime):
 
 class MlxLm(Runtime):
     name, version = "MLX-LM", "0.32.2"
-    unquantized, unquantized_flags = "half", ""
     choices = tuple(f"mlx:{form}" for form in BACKENDS["mlx"].forms())
 
     STEP = 256  # tokens
@@ -242,14 +244,15 @@ class Library(Runtime):
     """transformers with `kvlens.make_cache`, which has every cache."""
 
     name, version = OURS, kvlens.__version__
-    unquantized, unquantized_flags = "half", 'kvlens.make_cache("half", model)'
     choices = ("packed:8", "packed:k8v4", "packed:4", "packed:k4v3", "packed:3", "packed:k3v2", "packed:2")
 
     def flags(self, spec: CacheSpec, geometry: Geometry | None = None) -> str:
         return f"kvlens.make_cache({json.dumps(str(spec), ensure_ascii=False)}, model)"
 
 
-RUNTIMES = {each.name: each for each in (Transformers(), LlamaCpp(), Ollama(), Vllm(), MlxLm(), Library())}
+RUNTIMES: dict[str, Runtime] = {
+    each.name: each for each in (Transformers(), LlamaCpp(), Ollama(), Vllm(), MlxLm(), Library())
+}
 
 
 def _has_only_windows(geometry: Geometry) -> bool:

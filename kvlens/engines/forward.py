@@ -16,6 +16,7 @@ from transformers.cache_utils import Cache
 from kvlens.caches import CacheSpec, check_cache, make_cache
 from kvlens.caches.backend import Workload
 from kvlens.caches.build import fill_layer, make_exact_cache
+from kvlens.caches.cached_prefill import read_through
 from kvlens.caches.feeding import call_model, chunks_as_decoded
 from kvlens.caches.layer import our_layers
 from kvlens.caches.together import Together
@@ -139,6 +140,14 @@ class TransformersEngine(ModelEngine):
             seconds = time.perf_counter() - started - sum(waits)
         self._last_prefill = Prefill(tuple(token_ids), logits, cache, seconds)
         return self._last_prefill
+
+    def read_through(self, spec: CacheSpec, token_ids: list[int], watch: Watch = ignore) -> Prefill:
+        self.check_cache(spec, Workload(1, 1, len(token_ids) - 1))
+        cache, started = make_cache(spec, self.model), time.perf_counter()
+        with self.watching_layers(watch, Progress(f"Reading the prompt through {spec}")):
+            logits = read_through(self.model, torch.tensor([token_ids], device=self.device), cache)[0]
+        synchronize(self.device)
+        return Prefill(tuple(token_ids), logits, cache, time.perf_counter() - started)
 
     def forget_prefill(self) -> None:
         self._last_prefill = None

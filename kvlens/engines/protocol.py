@@ -21,7 +21,7 @@ from kvlens.runs import Environment, Watch, ignore
 
 @dataclass(frozen=True)
 class Prefill:
-    """One exact pass over a prompt, from which every lane's cache is filled."""
+    """A pass over a prompt. From an exact one, every lane's cache can be filled."""
 
     token_ids: tuple[int, ...]
     logits: Tensor  # [vocabulary], for the first new token
@@ -120,6 +120,10 @@ class ModelEngine(Engine, Protocol):
     @abstractmethod
     def prepare(self, positions: int) -> None:
         """Build now whatever steps up to this position would build and keep, so that no lane pays for it."""
+
+    @abstractmethod
+    def read_through(self, spec: CacheSpec, token_ids: list[int], watch: Watch = ignore) -> Prefill:
+        """A prefill in which every token attends to `spec`'s own cache, which the result holds."""
 
     @abstractmethod
     def logits_as_decoded(self, tokens: Tensor, cache: Cache, watch: Watch = ignore) -> Iterator[Tensor]:

@@ -9,11 +9,11 @@ from transformers.cache_utils import Cache
 
 from kvlens.caches import CacheSpec
 from kvlens.caches.feeding import rope_switch
-from kvlens.engines import Prefill, TransformersEngine
+from kvlens.engines import ModelEngine, Prefill, TransformersEngine
 from kvlens.engines.chat import ChatFormat
 from kvlens.measure.outcomes import PATIENCE, Reply
 from kvlens.measure.samples import Sample
-from kvlens.measure.scoring import FULL, Reference, Scores, read_reference
+from kvlens.measure.scoring import FULL, Reference, Scores, after_prompt, read_reference
 from kvlens.runs import Progress, Watch
 
 
@@ -23,10 +23,11 @@ class Reader:
     def __init__(self, engine: TransformersEngine) -> None:
         self._engine = engine
         self._beginning: Prefill | None = None
+        self._read_beginnings: dict[CacheSpec, Prefill] = {}
 
     def prefill(self, sample: Sample, watch: Watch) -> Prefill:
         engine, token_ids = self._engine, sample.history[:-1]
-        if not sample.shared or sample.shared <= rope_switch(engine.model) < len(token_ids):
+        if not self._can_share(sample.shared, len(token_ids)):
             return engine.prefill(token_ids, watch)
         if self._beginning is None or self._beginning.token_ids != tuple(token_ids[: sample.shared]):
             self._beginning = None  # so that two are never held at once
@@ -37,6 +38,22 @@ class Reader:
         with engine.watching_layers(watch, Progress("Reading the conversation")):
             logits = engine.feed(torch.tensor([token_ids[sample.shared :]]), cache)[0]
         return Prefill(tuple(token_ids), logits, cache, time.perf_counter() - started)
+
+    def read_through(self, spec: CacheSpec, token_ids: Sequence[int], shared: int, watch: Watch) -> Cache:
+        """That cache, once it has read these tokens itself. Their first `shared` may come again."""
+        engine, beginning = self._engine, tuple(token_ids[:shared])
+        if not self._can_share(shared, len(token_ids)):
+            return engine.read_through(spec, list(token_ids), watch).cache
+        if spec not in self._read_beginnings or self._read_beginnings[spec].token_ids != beginning:
+            self._read_beginnings[spec] = engine.read_through(spec, list(beginning), watch)
+        cache = engine.copy_cache(self._read_beginnings[spec].cache)
+        if rest := token_ids[shared:]:
+            with engine.watching_layers(watch, Progress("Reading the conversation")):
+                engine.feed(torch.tensor([rest]), cache)
+        return cache
+
+    def _can_share(self, shared: int, length: int) -> bool:
+        return bool(shared) and not shared <= rope_switch(self._engine.model) < length
 
     def at_last_turn(self, sample: Sample, most: int, watch: Watch) -> Sample:
         """With the reference's replies to the turns before the last written into its history."""
@@ -74,20 +91,26 @@ class Reader:
         )
 
 
-def as_reply(engine: TransformersEngine, token_ids: Sequence[int]) -> Reply:
+def as_reply(engine: ModelEngine, token_ids: Sequence[int]) -> Reply:
     text = engine.tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     return Reply(str(text), token_ids, token_ids[-1] in engine.stop_tokens)
 
 
 def free_reply(
-    engine: TransformersEngine, own: Reference, spec: CacheSpec, scores: Scores, most: int, watch: Watch
+    engine: TransformersEngine,
+    own: Reference,
+    spec: CacheSpec,
+    scores: Scores,
+    most: int,
+    watch: Watch,
+    read: Cache | None = None,
 ) -> Reply:
     """What a cache writes by itself. `scores` are its scores on the reference's `own` reply, which it would
     have written too as far as the first disagreement. So only the rest is generated."""
     theirs = as_reply(engine, own.targets.tolist())
     if scores.agrees.all():
         return theirs
-    agreed, cache = int(scores.agrees.argmin()), engine.fill_cache(spec, own.prefill, watch)
+    agreed, cache = int(scores.agrees.argmin()), after_prompt(engine, own, spec, read, watch)
     for _ in engine.logits_as_decoded(own.fed[:agreed], cache, watch):
         pass
     room = (engine.geometry.max_positions or 2**24) - len(own.prefill.token_ids)

@@ -83,14 +83,21 @@ def read_reference(
     )
 
 
-def score(engine: TransformersEngine, reference: Reference, spec: CacheSpec, watch: Watch = ignore) -> Scores:
-    """Raises InputError if the spec does not suit the model or these lengths."""
+def score(
+    engine: TransformersEngine,
+    reference: Reference,
+    spec: CacheSpec,
+    watch: Watch = ignore,
+    read: Cache | None = None,
+) -> Scores:
+    """`read` has read the prompt itself; without it, the cache is filled from the reference's exact pass.
+    Raises InputError if the spec does not suit the model or these lengths."""
     prefix, count = len(reference.prefill.token_ids), len(reference.fed)
     kl, log_prob, agrees = np.zeros(count), reference.log_prob, np.ones(count, dtype=bool)
     reading, held = 0, reference.cache_bytes
     if spec != FULL:
         engine.check_cache(spec, Workload(1, prefix, count))
-        cache = engine.fill_cache(spec, reference.prefill, watch)
+        cache = after_prompt(engine, reference, spec, read, watch)
         for rows, block, read_codes in _distributions(engine, reference.fed, cache, watch):
             kl[rows] = kl_divergence(reference.log_probs[rows], block).numpy()
             log_prob[rows] = block.gather(1, reference.targets[rows, None])[:, 0].numpy()
@@ -106,6 +113,12 @@ def score(engine: TransformersEngine, reference: Reference, spec: CacheSpec, wat
         cache_bytes=held,
         bits_per_value=8 * held / engine.geometry.values_cached(prefix + count),
     )
+
+
+def after_prompt(
+    engine: TransformersEngine, reference: Reference, spec: CacheSpec, read: Cache | None, watch: Watch
+) -> Cache:
+    return engine.fill_cache(spec, reference.prefill, watch) if read is None else engine.copy_cache(read)
 
 
 def _distributions(

@@ -7,8 +7,10 @@ from dataclasses import replace
 
 from kvlens.caches import CacheSpec, predict_bytes
 from kvlens.caches.backend import Backend
+from kvlens.caches.serving import RUNTIMES, Runtime
 from kvlens.geometry import Geometry, LayerShape
 from kvlens.runs.plan import MAX_COUNT, Stream, Term
+from kvlens.runs.runtimes import OURS
 
 # `packed` shrinks each time that it quantizes a group of exact tokens, at least once in so many.
 SAWTOOTH_TOKENS = 256
@@ -23,22 +25,24 @@ class Sizer:
         itemsize: int,
         state_bytes: int,
         streams: Sequence[Stream] = (),
+        runtime: Runtime = RUNTIMES[OURS],
     ) -> None:
         self.spec, self.itemsize, self.state_bytes = spec, itemsize, state_bytes
-        self._streams = streams
+        self._streams, self._geometry, self._runtime = streams, geometry, runtime
         alike: dict[tuple[Backend, LayerShape], list[LayerShape]] = defaultdict(list)
         for shape in geometry.attention_layers:
             alike[spec.for_layer(shape.index, geometry), replace(shape, index=0)].append(shape)
         # The searches ask thousands of times, so one layer stands for all that are like it.
-        self._kinds = [
-            (len(shapes), replace(geometry, attention_layers=(shapes[0],))) for shapes in alike.values()
-        ]
+        self._kinds = [(len(shapes), shapes[0]) for shapes in alike.values()]
         self._windows = {shape.window for shape in geometry.attention_layers if shape.window}
 
     def cache_bytes(self, tokens: int, batch: int) -> int:
         return batch * (self.state_bytes + self.stream_bytes(tokens)) + sum(
-            count * predict_bytes(self.spec, one, tokens, batch, self.itemsize) for count, one in self._kinds
+            count * self._layer_bytes(shape, tokens, batch) for count, shape in self._kinds
         )
+
+    def _layer_bytes(self, shape: LayerShape, tokens: int, batch: int) -> int:
+        return self._runtime.layer_bytes(self.spec, shape, self._geometry, tokens, batch, self.itemsize)
 
     def stream_bytes(self, tokens: int) -> int:
         """Of one sequence."""
@@ -46,9 +50,8 @@ class Sizer:
         return itemsize * sum(stream.values(tokens) for stream in self._streams)
 
     def terms(self, tokens: int, batch: int) -> Iterator[Term]:
-        for count, one in self._kinds:
-            shape = one.attention_layers[0]
-            backend = self.spec.for_layer(shape.index, one)
+        for count, shape in self._kinds:
+            backend = self.spec.for_layer(shape.index, self._geometry)
             key_bits, value_bits = backend.stored_bits(self.itemsize)
             yield Term(
                 layers=count,
@@ -56,10 +59,10 @@ class Sizer:
                 key_dim=shape.key_dim,
                 value_dim=shape.value_dim,
                 window=shape.window,
-                tokens=shape.tokens_needed(tokens),
+                tokens=self._runtime.tokens_reserved(shape, self._geometry, tokens),
                 key_bits=key_bits,
                 value_bits=value_bits,
-                cache_bytes=count * predict_bytes(self.spec, one, tokens, batch, self.itemsize),
+                cache_bytes=count * self._layer_bytes(shape, tokens, batch),
             )
 
     def largest_batch(self, tokens: int, room: int) -> int:

@@ -2,15 +2,31 @@
 
 from typing import Literal
 
-from kvlens.caches import CacheSpec, check_cache, parse_spec, unavailable_reason
+from kvlens.caches import CacheSpec, check_cache, deployment, parse_spec, unavailable_reason
 from kvlens.caches.backend import Workload
+from kvlens.caches.serving import RUNTIMES
 from kvlens.errors import InputError
+from kvlens.geometry import Geometry
 from kvlens.measure.sizes import Sizer
 from kvlens.plan.facts import ModelFacts
 from kvlens.runs.plan import MAX_COUNT, WEIGHT_BITS, Plan, PlanResult, PlanSettings, Point
+from kvlens.runs.runtimes import OURS, UNQUANTIZED, RuntimeName
 from kvlens.units import ceil_div
 
 CURVE_POINTS = 32
+_SPANNING = {  # for the runtimes that have more caches than a chart has colours
+    "transformers": ("fp8", "hqq:8", "quanto:4", "hqq:3", "quanto:2"),
+    "llama.cpp": ("q8_0", "q8_0/q4_0", "q5_1", "q5_0", "q4_1", "q4_0"),
+    "vLLM": (
+        "int8_per_token_head",
+        "fp8_e4m3",
+        "turboquant_k8v4",
+        "turboquant_4bit_nc",
+        "turboquant_3bit_nc",
+        "nvfp4",
+    ),
+    "KV Lens": ("packed:8", "packed:4", "packed:3", "packed:2"),
+}
 USUAL_POSITIONS = 2**17  # where the charts end for a model that states no limit
 
 
@@ -19,14 +35,18 @@ def plan(model: ModelFacts, settings: PlanSettings, leave_out_refused: bool = Fa
     geometry, specs, notes = model.geometry, [], list(model.notes)
     asked, cache_is_known = list(map(parse_spec, settings.caches)), bool(geometry.attention_layers)
     for spec in asked if cache_is_known else []:
-        if (reason := _refusal(spec, model)) is None:
+        if (reason := _refusal(spec, model, settings.runtime)) is None:
             specs.append(spec)
         elif leave_out_refused:
             notes.append(f"{spec} is left out. {reason}")
         else:
             raise InputError(reason)
     if cache_is_known and not specs:
-        specs = [parse_spec("full")]
+        specs = [parse_spec(UNQUANTIZED[settings.runtime][0] if settings.runtime else "full")]
+    runtime = RUNTIMES[settings.runtime or OURS]
+    if cache_is_known and settings.runtime:
+        reserving = runtime.reserve_note(geometry, settings.tokens) or ""
+        notes.append(f"Sizes are those of {runtime.name} {runtime.version}. {reserving}".strip())
     if geometry.max_positions and settings.tokens > geometry.max_positions:
         notes.append(
             f"{settings.tokens:,} tokens are more than the model's limit of {geometry.max_positions:,} "
@@ -37,7 +57,8 @@ def plan(model: ModelFacts, settings: PlanSettings, leave_out_refused: bool = Fa
     weight_bytes = stored.bytes if stored else weights[settings.weight_bits]
     in_streams = sum(stream.values(settings.tokens) for stream in model.streams)
     a_token = geometry.values_cached(1) + sum(each.values(1) // each.every for each in model.streams)
-    baseline = 2 * (geometry.values_cached(settings.tokens) + in_streams) + model.state_bytes.get(2, 0)
+    in_16_bits = runtime.cache_bytes(parse_spec("half,bucket=1"), geometry, settings.tokens)
+    baseline = in_16_bits + 2 * in_streams + model.state_bytes.get(2, 0)
     return Plan(
         model=model.name,
         settings=settings,
@@ -56,11 +77,15 @@ def plan(model: ModelFacts, settings: PlanSettings, leave_out_refused: bool = Fa
     )
 
 
+def usual_caches(runtime: RuntimeName, geometry: Geometry | None = None) -> list[str]:
+    """Its unquantized cache, and a few that span its sizes."""
+    return [UNQUANTIZED[runtime][0], *RUNTIMES[runtime].caches(geometry, _SPANNING.get(runtime))]
+
+
 def _result(spec: CacheSpec, model: ModelFacts, settings: PlanSettings, weight_bytes: int) -> PlanResult:
     geometry, tokens, batch = model.geometry, settings.tokens, settings.batch
-    sizer = Sizer(
-        spec, geometry, settings.itemsize, model.state_bytes.get(settings.itemsize, 0), model.streams
-    )
+    runtime, state_bytes = RUNTIMES[settings.runtime or OURS], model.state_bytes.get(settings.itemsize, 0)
+    sizer = Sizer(spec, geometry, settings.itemsize, state_bytes, model.streams, runtime)
     room = settings.usable_bytes - weight_bytes
     size, state = sizer.cache_bytes(tokens, batch), batch * sizer.state_bytes
     streams = batch * sizer.stream_bytes(tokens)
@@ -69,9 +94,13 @@ def _result(spec: CacheSpec, model: ModelFacts, settings: PlanSettings, weight_b
     limited_by: Literal["memory", "positions", "nothing"] = (
         "memory" if longest < limit else "positions" if geometry.max_positions else "nothing"
     )
-    missing = _missing_library(spec)
+    missing, flags, notes = _missing_library(spec), "", deployment.notes(spec, geometry)
+    if settings.runtime:
+        flags = runtime.flags(spec, geometry) or ""
+        notes = runtime.catches(spec, geometry) if min(spec.backend.bits) < 16 else []
     return PlanResult(
         cache=str(spec),
+        flags=flags,
         cache_bytes=size,
         state_bytes=state,
         stream_bytes=streams,
@@ -83,7 +112,7 @@ def _result(spec: CacheSpec, model: ModelFacts, settings: PlanSettings, weight_b
         limited_by=limited_by,
         largest_batch=sizer.largest_batch(tokens, room),
         problem=_problem(spec, model, Workload(batch, tokens)),
-        notes=[*spec.backend.notes(), *([f"Planned, but {missing}"] if missing else [])],
+        notes=[*notes, *([f"Planned, but {missing}"] if missing else [])],
         terms=list(sizer.terms(tokens, batch)),
         curve=[
             Point(
@@ -109,10 +138,12 @@ def _missing_library(spec: CacheSpec) -> str | None:
     return unavailable_reason(spec.backend.name) if spec.backend.needs_library() else None
 
 
-def _refusal(spec: CacheSpec, model: ModelFacts) -> str | None:
+def _refusal(spec: CacheSpec, model: ModelFacts, runtime: RuntimeName | None) -> str | None:
     """Why the model cannot use this spec at any length. What is installed here has no part in that."""
     if min(spec.backend.bits) < 16 and any(stream.every > 1 for stream in model.streams):
         return "Most of this model's cache is compressed entries, which KV Lens plans only unquantized."
+    if runtime and RUNTIMES[runtime].flags(spec, model.geometry) is None:
+        return f"{RUNTIMES[runtime].why_not(spec, model.geometry)} For {spec}, choose another runtime."
     try:
         check_cache(spec, model.geometry)
     except InputError as error:

@@ -8,7 +8,8 @@ import typer
 
 from kvlens import terminal
 from kvlens.plan import report
-from kvlens.runs.plan import DEFAULT_CACHES, DEFAULT_MODEL, GGUF_CACHES, Plan, PlanSettings
+from kvlens.runs.plan import DEFAULT_CACHES, DEFAULT_MODEL, Plan, PlanSettings
+from kvlens.runs.runtimes import runtime_named
 
 
 def plan(
@@ -18,6 +19,13 @@ def plan(
             help="A Hub id, a folder, a config.json, a GGUF, an Ollama model, or a name like Llama-70B."
         ),
     ] = DEFAULT_MODEL,
+    runtime: Annotated[
+        str | None,
+        typer.Option(
+            help="Count as llama.cpp, Ollama, vLLM, MLX-LM or transformers does, and plan its caches.",
+            show_default="llama.cpp for a GGUF file without --cache",
+        ),
+    ] = None,
     cache: terminal.Caches = None,
     tokens: Annotated[int, typer.Option(help="The context length.")] = 4096,
     batch: Annotated[int, typer.Option(help="Sequences held at once.")] = 1,
@@ -35,6 +43,7 @@ def plan(
         memory,
         reserve,
         caches=cache or list(DEFAULT_CACHES),
+        runtime=None if runtime is None else runtime_named(runtime),
         tokens=tokens,
         batch=batch,
         dtype=dtype,
@@ -46,11 +55,15 @@ def plan(
 
         set_aside_broken_hqq()
         from kvlens.plan.arithmetic import plan as make_plan
+        from kvlens.plan.arithmetic import usual_caches
         from kvlens.plan.model import find_model
 
         facts = find_model(model)
-        if facts.runtime and not cache:
-            settings = settings.model_copy(update={"caches": list(GGUF_CACHES)})
+        if not cache and (chosen := settings.runtime or facts.runtime):
+            name = runtime_named(chosen)
+            settings = settings.model_copy(
+                update={"runtime": name, "caches": usual_caches(name, facts.geometry)}
+            )
         made = make_plan(facts, settings, leave_out_refused=not cache)
     if as_json:
         terminal.print_json(report.document(made))

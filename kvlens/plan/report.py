@@ -1,10 +1,12 @@
 """A plan in words, as a table, as formulas and as figures."""
 
+from collections import defaultdict
 from typing import Any
 
 from kvlens.report.document import Figure
 from kvlens.report.labels import BASELINE_COLOUR, lane_colour, plot_text, short_spec, times
 from kvlens.runs.plan import Plan, PlanResult, Stream, Term
+from kvlens.runs.runtimes import OURS
 from kvlens.units import GIB, format_bytes
 
 UNCOUNTED = (
@@ -12,6 +14,7 @@ UNCOUNTED = (
     "of a layer at each step, and the new tokens that quanto and hqq keep exact between flushes. "
     "The reserve is for those."
 )
+UNCOUNTED_IN_RUNTIME = "Not counted: activations, and the runtime's own buffers. The reserve is for those."
 
 
 def document(plan: Plan) -> dict[str, Any]:
@@ -61,7 +64,7 @@ def workload_line(plan: Plan) -> str:
     settings = plan.settings
     return (
         f"Projected for {_count(settings.batch, 'sequence')} of {_count(settings.tokens, 'token')}, "
-        f"computing in {settings.dtype}."
+        f"computing in {settings.dtype}{f', in {settings.runtime}' if settings.runtime else ''}."
     )
 
 
@@ -108,7 +111,9 @@ def cache_formula(plan: Plan, result: PlanResult) -> list[str]:
     if result.state_bytes:
         state = f"{format_bytes(result.state_bytes / batch)} of recurrent or convolution state"
         lines.append(f"{state} × {_count(batch, 'sequence')} = {format_bytes(result.state_bytes)}")
-    return lines if len(lines) == 1 else [*lines, f"in all {format_bytes(result.cache_bytes)}"]
+    if len(lines) > 1:
+        lines.append(f"in all {format_bytes(result.cache_bytes)}")
+    return lines + [f"selected by {result.flags}"] * bool(result.flags)
 
 
 def problems(plan: Plan) -> list[str]:
@@ -117,7 +122,11 @@ def problems(plan: Plan) -> list[str]:
 
 def notes(plan: Plan) -> list[str]:
     found = [*plan.notes]
-    found += [f"{short_spec(result.cache)}: {note}" for result in plan.results for note in result.notes]
+    about: dict[str, list[str]] = defaultdict(list)  # a note that several caches have is given once
+    for result in plan.results:
+        for note in result.notes:
+            about[note].append(short_spec(result.cache))
+    found += [f"{', '.join(caches)}: {note}" for note, caches in about.items()]
     if any(_overhead(term, plan.settings.batch) for result in plan.results for term in result.terms):
         found.append(
             "Overhead is scales, zero points, tokens kept exact and spare capacity, in bits a value."
@@ -128,7 +137,7 @@ def notes(plan: Plan) -> list[str]:
         )
     if plan.settings.devices > 1:
         found.append("The devices count as one pool. A layer is not split, so a little of each goes unused.")
-    return [*found, UNCOUNTED]
+    return [*found, UNCOUNTED_IN_RUNTIME if plan.settings.runtime not in (None, OURS) else UNCOUNTED]
 
 
 def memory_figure(plan: Plan) -> Figure:

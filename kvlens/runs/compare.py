@@ -7,6 +7,7 @@ from pydantic import Field, field_validator, model_validator
 from kvlens.inputs.conversation import MOST_FOLLOW_UPS, Conversation, Message
 from kvlens.runs.base import MOST_LANES, ModelSettings, Record, Run
 from kvlens.runs.outcomes import Outcome
+from kvlens.runs.runtimes import PrefillMode
 
 Candidate = tuple[str, float]  # a token's text and its probability
 
@@ -22,6 +23,7 @@ class CompareSettings(ModelSettings):
     preset: str | None = None
     expected_answer: str | None = None  # looked for in each lane's last reply
     timing: Literal["sampled", "every-step"] = "sampled"  # see `Lane.timed_steps`
+    prefill: PrefillMode = "exact"
     system: str = ""
     history: Conversation | None = (
         None  # the tools, and the messages before the prompt, which may then be empty
@@ -50,9 +52,7 @@ class CompareSettings(ModelSettings):
 class Divergence(Record):
     """A twin's distribution against the reference's, given the reference's text so far."""
 
-    index: int = Field(
-        ge=0
-    )  # of the reference's new token; a first turn's token 0 is from the shared prefill
+    index: int = Field(ge=0)  # of the reference's new token; an exact prefill's token 0 is left out
     kl: float = Field(ge=0.0)  # nats
     agrees: bool  # on the most likely token
     probability_change: float  # of the reference's token
@@ -120,7 +120,8 @@ class CompareRun(Run):
     prompt_text: str | None = None  # of a conversation, as the model read it
     notes: list[str] = Field(default=[], max_length=16)
     earlier: list[Turn] = Field(default=[], max_length=MOST_FOLLOW_UPS)
-    prefill_seconds: float
+    prefill: PrefillMode = "exact"  # as it was done: llama.cpp itself has only `cached`
+    prefill_seconds: float  # of the reference
     prefill_reused: bool = False
     projection: str = ""  # such as "Mistral-7B at 32,000 tokens"
     projection_bytes_16_bit: int = 0

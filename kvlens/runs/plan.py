@@ -7,13 +7,13 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 
 from kvlens.errors import InputError, describe_invalid
 from kvlens.runs.base import SCHEMA, Record
+from kvlens.runs.runtimes import ChosenRuntime
 from kvlens.units import GIB, MIB, ceil_div
 
 ITEMSIZES = {"bfloat16": 2, "float16": 2, "float32": 4}
 WEIGHT_BITS = (32, 16, 8, 4)
 DEFAULT_MODEL = "Mistral-7B-Instruct-v0.2"
 DEFAULT_CACHES = ("half", "fp8", "quanto:4", "packed:4", "packed:2")
-GGUF_CACHES = ("half", "llamacpp:8", "llamacpp:4")  # the default for a GGUF model
 MAX_COUNT = 10**9  # of tokens, and of sequences
 _MAX_BYTES = 2**50
 _DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
@@ -23,6 +23,7 @@ _SIZE = re.compile(r"(\d{1,9}(?:\.\d{1,9})?)\s*([a-z%]*)", re.ASCII)
 
 class PlanSettings(Record):
     caches: list[str] = Field(min_length=1)
+    runtime: ChosenRuntime = None  # whose way of reserving memory is counted; None for KV Lens's
     tokens: int = Field(default=4096, ge=1, le=MAX_COUNT)
     batch: int = Field(default=1, ge=1, le=MAX_COUNT)
     dtype: str = "bfloat16"  # of the arithmetic, and so of `full` and of the stock caches' scales
@@ -87,7 +88,7 @@ class Term(Record):
     key_dim: int
     value_dim: int
     window: int | None
-    tokens: int  # held, so no more than the window
+    tokens: int  # held or reserved: a runtime may reserve more than the window
     key_bits: int
     value_bits: int
     cache_bytes: int
@@ -113,6 +114,7 @@ class Point(Record):
 
 class PlanResult(Record):
     cache: str
+    flags: str = ""  # what selects it in the settings' runtime
     cache_bytes: int  # after one prefill, with any recurrent state and streams
     state_bytes: int
     stream_bytes: int = 0

@@ -1,4 +1,4 @@
-"""The names of the programs that a model can be served with."""
+"""The programs that a model can be served with, as saved runs name them."""
 
 import re
 from typing import Annotated, Any, Literal, get_args
@@ -7,9 +7,19 @@ from pydantic import BeforeValidator
 
 from kvlens.errors import InputError
 
-RuntimeName = Literal["transformers", "llama.cpp", "Ollama", "vLLM", "MLX-LM", "KV Lens"]
+RuntimeName = Literal["transformers", "llama.cpp", "vLLM", "Ollama", "MLX-LM", "KV Lens"]
 RUNTIME_NAMES: tuple[RuntimeName, ...] = get_args(RuntimeName)
+PrefillMode = Literal["exact", "cached"]  # cached: a prompt is read through the quantized cache
 OURS: RuntimeName = "KV Lens"
+# What each holds when it is told nothing: our spec for that, and the flags that say it outright.
+UNQUANTIZED: dict[RuntimeName, tuple[str, str]] = {
+    "transformers": ("full", 'cache_implementation="dynamic"'),
+    "llama.cpp": ("half", "-ctk f16 -ctv f16"),
+    "vLLM": ("half", "--kv-cache-dtype auto"),
+    "Ollama": ("half", "OLLAMA_KV_CACHE_TYPE=f16"),
+    "MLX-LM": ("half", ""),
+    "KV Lens": ("half", 'kvlens.make_cache("half", model)'),
+}
 
 
 def runtime_named(typed: str) -> RuntimeName:

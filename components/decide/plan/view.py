@@ -8,16 +8,17 @@ import gradio as gr
 
 from kvlens.errors import InputError
 from kvlens.inputs.textfiles import read_json_object
-from kvlens.plan.arithmetic import plan
+from kvlens.plan.arithmetic import plan, usual_caches
 from kvlens.plan.configs import shipped_geometries
 from kvlens.plan.model import ModelFacts, describe_model, find_model
 from kvlens.report.labels import LANE_COLOURS
 from kvlens.runs import Progress, Run, Watch
 from kvlens.runs.plan import DEFAULT_CACHES, DEFAULT_MODEL, ITEMSIZES, WEIGHT_BITS, Plan, PlanSettings
+from kvlens.runs.runtimes import RUNTIME_NAMES
 
 from ...shell import charts, notices
 from ...shell.form import Values
-from ...shell.menus import cache_menu
+from ...shell.menus import cache_menu, runtime_menu
 from ...shell.page import Frame, Visit
 from ...shell.services import Services
 from ...shell.theme import live_panel, panel
@@ -62,6 +63,7 @@ class PlanView(View):
             self.upload_button("Open a config.json", self._take, "file-notice", size="sm"),
             optional=True,
         )
+        runtime_menu(self, "Runtime to plan for", "Any: as KV Lens stores it")
         cache_menu(self, "Caches to plan", list(DEFAULT_CACHES), MAX_CACHES)
         with gr.Row():
             form.count("tokens", "Context, tokens", 16384)
@@ -103,6 +105,13 @@ class PlanView(View):
         return {
             self._model: {"choices": [(f"{name} (uploaded)", UPLOADED)] * bool(name) + [*self._menu.items()]}
         }
+
+    def follow(self, visit: Visit, name: str) -> None:
+        """Another runtime has other caches."""
+        if name == "runtime":
+            runtime = visit.values["runtime"]
+            caches = usual_caches(runtime) if runtime in RUNTIME_NAMES else list(DEFAULT_CACHES)
+            visit.set({"caches": caches})
 
     def linked(self, visit: Visit) -> dict[str, Any]:
         return {name: value for name, value in super().linked(visit).items() if value != UPLOADED}

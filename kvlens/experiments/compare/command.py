@@ -54,6 +54,9 @@ def command(
     timing: Annotated[
         str, typer.Option(help="sampled (the lanes share passes between timed steps) or every-step.")
     ] = "sampled",
+    prefill: Annotated[
+        str, typer.Option(help="exact, or cached to read the prompt through each cache, as llama.cpp does.")
+    ] = "exact",
     device: terminal.Device = "auto",
     engine: terminal.EngineChoice = "auto",
     save: terminal.Save = None,
@@ -79,6 +82,7 @@ def command(
         temperature=temperature,
         seed=seed,
         timing=timing,
+        prefill=prefill,
         device=device,
         engine=engine,
     )
@@ -137,8 +141,9 @@ def _print(run: CompareRun) -> None:
     console, environment = Console(), run.environment
     console.print(
         terminal.plain(
-            f"{run.settings.model}, {run.prompt_tokens:,} prompt tokens, {environment.engine} engine on "
-            f"{environment.hardware} ({environment.threads} threads). {environment.engine_note}"
+            f"{run.settings.model}, {run.prompt_tokens:,} prompt tokens ({run.prefill} prefill), "
+            f"{environment.engine} engine on {environment.hardware} "
+            f"({environment.threads} threads). {environment.engine_note}"
         )
     )
     for note in run.notes:

@@ -1,12 +1,13 @@
 """Compare: the reference and some lanes write from one prompt, and again after each follow-up."""
 
 from collections.abc import Generator
+from dataclasses import replace
 
 from kvlens.caches import CacheSpec, parse_spec, predict_bytes
 from kvlens.caches.backend import Workload
 from kvlens.caches.layer import our_layers
 from kvlens.caches.spec import parse_lane
-from kvlens.engines import EngineStore, ModelEngine
+from kvlens.engines import EngineStore, ModelEngine, Prefill
 from kvlens.engines.chat import ChatFormat
 from kvlens.engines.devices import available_bytes
 from kvlens.engines.runtimes import engine_for
@@ -27,6 +28,7 @@ from kvlens.measure.divergence import log_probabilities
 from kvlens.measure.sizes import long_text_size
 from kvlens.runs import CompareRun, CompareSettings, Watch, ignore
 from kvlens.runs.compare import Turn
+from kvlens.runs.runtimes import PrefillMode
 from kvlens.units import format_bytes
 
 REFERENCE = parse_spec("full")
@@ -35,6 +37,7 @@ CHAT_FILE_HINT = (
     "The prompt looks like a file of conversations, and was read as plain text. To use its roles and tools, "
     "upload it in the app or give it to --messages."
 )
+CACHED_PREFILL = "Each lane read the prompt through its own cache, so the first new token counts too."
 MISTRAL_7B = Geometry(  # Instruct v0.2 and later, which have no sliding window
     layer_count=32,
     attention_layers=tuple(LayerShape(index, kv_heads=8, key_dim=128, value_dim=128) for index in range(32)),
@@ -75,13 +78,16 @@ class _Comparison:
         self._chat = ChatFormat(engine.tokenizer)
         self.lanes: list[LiveLane] = []
         self._prompt_ids, tokens = encode_talk(self._chat, engine, settings)
+        self._prefill: PrefillMode = settings.prefill if engine.prefills_exactly else "cached"
+        at_once = len(self._prompt_ids) if self._prefill == "exact" else 1
         for spec in specs:
-            engine.check_cache(spec, Workload(1, len(self._prompt_ids), tokens - len(self._prompt_ids) - 1))
+            if spec.backend.runtime and settings.prefill == "cached":
+                raise InputError(f"{spec} cannot read a prompt through its cache. Use the exact prefill.")
+            engine.check_cache(spec, Workload(1, at_once, tokens - at_once - 1))
         _check_fit(engine, specs, tokens)
         engine.prepare(tokens)
 
     def first_turn(self) -> Generator[CompareRun, None, Talk]:
-        """Every cache is filled from one exact prefill."""
         engine, settings, watch = self._engine, self._settings, self._watch
         prefill = engine.prefill(self._prompt_ids, watch)
         try:
@@ -94,7 +100,12 @@ class _Comparison:
             settings=settings,
             prompt_tokens=len(self._prompt_ids),
             prompt_text=None if settings.is_plain else engine.tokenizer.decode(self._prompt_ids),
-            notes=[*[CHAT_FILE_HINT] * is_chat_file(settings.prompt), *self._chat.notes],
+            notes=[
+                *[CHAT_FILE_HINT] * is_chat_file(settings.prompt),
+                *[CACHED_PREFILL] * (self._prefill == "cached"),
+                *self._chat.notes,
+            ],
+            prefill=self._prefill,
             prefill_seconds=prefill.seconds,
             prefill_reused=prefill.reused,
             projection=PROJECTION,
@@ -103,12 +114,13 @@ class _Comparison:
             lanes=[self.lanes[0].snapshot(True)],
         )
         turn = LiveTurn(engine, run, self.lanes)
-        turn.begin_alike(log_probs)
-        yield turn.snapshot()
-        for lane in self.lanes:
-            with lane.containing_faults():
-                own = engine_for(settings.model, engine, lane.spec, watch)
-                lane.start(own, own.fill_cache(lane.spec, prefill, watch), prefill.token_ids)
+        if self._prefill == "cached":
+            turn.advance(0, self._read_through(prefill))
+            yield turn.snapshot()
+        else:
+            turn.begin_alike(log_probs)
+            yield turn.snapshot()
+            self._fill_from(prefill)
         if any(
             layer.is_fused for lane in self.lanes if lane.cache for layer in our_layers(lane.cache.real())
         ):
@@ -116,6 +128,26 @@ class _Comparison:
             fused_kernel(engine.device)
         yield from turn.write_on()
         return self._left_by(turn, settings.conversation, self._prompt_ids)
+
+    def _fill_from(self, prefill: Prefill) -> None:
+        for lane in self.lanes:
+            with lane.containing_faults():
+                own = engine_for(self._settings.model, self._engine, lane.spec, self._watch)
+                lane.start(own, own.fill_cache(lane.spec, prefill, self._watch), prefill.token_ids)
+
+    def _read_through(self, prefill: Prefill) -> dict[LiveLane, Stepped]:
+        """Each lane but the reference reads the prompt itself, and so has a first token of its own."""
+        engine, stepped = self._engine, {}
+        for lane in self.lanes:
+            with lane.containing_faults():
+                if lane.spec == REFERENCE:
+                    read = replace(prefill, cache=engine.fill_cache(REFERENCE, prefill, self._watch))
+                else:
+                    read = engine.read_through(lane.spec, self._prompt_ids, self._watch)
+                log_probs = log_probabilities(read.logits)
+                lane.start(engine, read.cache, read.token_ids)
+                stepped[lane] = Stepped(log_probs, log_probs, lane.twin_holds_codes())
+        return stepped
 
     def next_turn(self, talk: Talk, question: str) -> Generator[CompareRun, None, Talk]:
         """Every cache holds the reference's reply, and reads only what comes after it."""
@@ -151,7 +183,10 @@ class _Comparison:
     def _new_lanes(self, turns_before: int) -> None:
         is_last = turns_before == len(self._settings.follow_ups)
         answer = self._settings.expected_answer if is_last else None
-        self.lanes = [LiveLane(self._engine, spec, _projected_bytes(spec), answer) for spec in self._specs]
+        self.lanes = [
+            LiveLane(self._engine, spec, _projected_bytes(spec), answer, self._prefill)
+            for spec in self._specs
+        ]
 
     def _left_by(self, turn: LiveTurn, conversation: Conversation, prompt_ids: list[int]) -> Talk:
         return Talk(turn.snapshot(), conversation, prompt_ids, [lane.hand_over() for lane in self.lanes])

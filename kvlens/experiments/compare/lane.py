@@ -26,6 +26,7 @@ from kvlens.measure.sizes import long_text_size
 from kvlens.measure.statistics import BLOCK_TOKENS, mean_and_error
 from kvlens.runs import Candidate, Divergence, Lane, MemorySample
 from kvlens.runs.outcomes import Outcome
+from kvlens.runs.runtimes import PrefillMode
 
 STEPS_BETWEEN_PEAKS = 32
 STEPS_BETWEEN_TIMINGS = 7  # a prime, so that the sample keeps in step with no bucket
@@ -33,9 +34,14 @@ STEPS_BETWEEN_TIMINGS = 7  # a prime, so that the sample keeps in step with no b
 
 class LiveLane:
     def __init__(
-        self, engine: Engine, spec: CacheSpec, projected_bytes: int | None, answer: str | None
+        self,
+        engine: Engine,
+        spec: CacheSpec,
+        projected_bytes: int | None,
+        answer: str | None,
+        prefill: PrefillMode,
     ) -> None:
-        self.engine, self.spec = engine, spec
+        self.engine, self.spec, self._prefill = engine, spec, prefill
         self.transcript = Transcript(engine.tokenizer)
         self.cache: Shortcut | None = None
         # Until the texts part, the lane is its own twin and no second pass is needed.
@@ -87,7 +93,9 @@ class LiveLane:
         """With a cache that holds that prompt."""
         if engine is not self.engine:
             self.engine, self._description["runtime"] = engine, engine.name
-        self._notes = notes(self.spec, engine.geometry, prompt_ids)
+        self._notes = notes(self.spec, engine.geometry, prompt_ids) + _unlike_its_engine(
+            self.spec, self._prefill
+        )
         self.cache = Shortcut(cache, engine.takes_shortcuts)
         self._measure_cache(None)
 
@@ -232,6 +240,23 @@ class LiveLane:
                 "top1_agreement": agreement,
             }
         )
+
+
+def _unlike_its_engine(spec: CacheSpec, prefill: PrefillMode) -> list[str]:
+    """A note, if the runtime that has this cache reads a prompt the other way."""
+    backend, deployed = spec.backend, spec.backend.deployment()
+    if deployed is None or min(backend.bits) >= 16:
+        return []
+    if backend.reads_prompt_through_cache and prefill == "exact":
+        return [
+            f"The prompt was read exactly. {deployed.runtime} reads it through this cache, so its KL is "
+            "usually higher: the cached prefill measures that."
+        ]
+    if not backend.reads_prompt_through_cache and prefill == "cached":
+        return [
+            f"{deployed.runtime} reads a prompt exactly with this cache: the exact prefill measures that."
+        ]
+    return []
 
 
 def top_candidates(engine: Engine, log_probs: Tensor) -> list[Candidate]:

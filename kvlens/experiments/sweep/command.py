@@ -10,11 +10,33 @@ from kvlens import prompt_options, terminal
 from kvlens.errors import InputError
 from kvlens.experiments.sweep import sweep
 from kvlens.folders import cache_folder
-from kvlens.runs.sweep import KL_LIMIT, PROMPT_TOKENS, SCORED_TOKENS, USUAL_PROMPTS, SweepSettings
+from kvlens.runs.runtimes import runtime_named
+from kvlens.runs.sweep import (
+    KL_LIMIT,
+    PROMPT_TOKENS,
+    SCORED_TOKENS,
+    SERVE_TOKENS,
+    USUAL_PROMPTS,
+    SweepSettings,
+)
 
 
 def command(
     model: terminal.Model = terminal.DEFAULT_MODEL,
+    runtime: Annotated[
+        str | None,
+        typer.Option(
+            help="Where you will serve: llama.cpp, Ollama, vLLM, MLX-LM, transformers or kvlens.",
+            show_default="some caches of each",
+        ),
+    ] = None,
+    serve_tokens: Annotated[
+        int | None,
+        typer.Option(
+            help="The context length that you will serve, at which sizes are ranked.",
+            show_default=f"{SERVE_TOKENS}, or the model's limit",
+        ),
+    ] = None,
     cache: terminal.Caches = None,
     key_bits: Annotated[
         str, typer.Option(help="Widths such as 8,4,2. Each is paired with each of --value-bits.")
@@ -39,7 +61,7 @@ def command(
         int, typer.Option(help="Scored after those; of a reply, at most.")
     ] = SCORED_TOKENS,
     kl_limit: Annotated[
-        float, typer.Option(help="The most mean KL that a recommended cache has.")
+        float, typer.Option(help="The most mean KL, with its interval, of a recommended cache.")
     ] = KL_LIMIT,
     speed: Annotated[bool, typer.Option(help="Time each cache's decoding too.")] = True,
     seed: Annotated[int, typer.Option(help="Of the bootstrap.")] = 0,
@@ -54,7 +76,7 @@ def command(
     save: terminal.Save = None,
     as_json: terminal.AsJson = False,
 ) -> None:
-    """Measure every cache, or the given ones, over a set of prompts, and recommend one.
+    """Measure a runtime's caches, or the given ones, over a set of prompts, and recommend one.
 
     A sweep that was cut short resumes when the same command is run again.
     """
@@ -62,6 +84,8 @@ def command(
     settings = terminal.checked_settings(
         SweepSettings,
         model=model,
+        runtime=None if runtime is None else runtime_named(runtime),
+        serve_tokens=serve_tokens,
         caches=cache or [],
         key_bits=_widths("--key-bits", key_bits),
         value_bits=_widths("--value-bits", value_bits),

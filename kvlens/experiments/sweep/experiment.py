@@ -86,6 +86,8 @@ class _Sweep:
             environment=plan.environment,
             settings=settings.model_copy(update={"prompts": None, "cells": None, "scheduler": None}),
             scored=settings.scored,
+            runtime=plan.runtime,
+            serve_tokens=plan.serve_tokens,
             prompt_tokens=round(fmean(sample.prefix for sample in plan.samples)),
             scored_tokens=plan.most_tokens,
             history_tokens=[len(sample.history) for sample in plan.samples if sample.conversation],

@@ -13,7 +13,8 @@ HEIGHT = 470  # pixels
 KL_FLOOR = 1e-8  # a logarithmic axis has no zero
 _PLOT_SIZE = (820, HEIGHT - 70)  # about what the axes get, for keeping labels apart
 _CHARACTER, _LINE, _LONGEST_LABEL = 6.4, 13, 24
-_COLOURS = dict(zip(("quanto", "packed", "hqq", "llamacpp", "fp8"), LANE_COLOURS, strict=False))
+_COLOURS = dict(zip(("quanto", "packed", "hqq", "llamacpp", "vllm", "mlx"), LANE_COLOURS, strict=False))
+_OTHER_COLOUR = "#9c755f"
 _TICKS = [1, 1.5, 2, 2.5, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64]
 _PLACES = {  # of a label: which way it lies from its point
     "middle right": (1, 0),
@@ -73,7 +74,8 @@ def front_figure(run: SweepRun) -> Figure:
     ]
     for backend in dict.fromkeys(row.backend for row in rows):
         traces.append(_dots([row for row in rows if row.backend == backend], sizes, places))
-    x_axis = {"title": {"text": "measured bits per value"}, "tickvals": _TICKS, "range": x_range}
+    size = f"bits per value at {run.serve_tokens:,} tokens" if run.serve_tokens else "measured bits per value"
+    x_axis = {"title": {"text": size}, "tickvals": _TICKS, "range": x_range}
     y_axis = {"title": {"text": "mean KL, nats"}, "dtick": 1, "exponentformat": "power", "range": y_range}
     across = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": limit, "y1": limit}
     caption = {
@@ -170,7 +172,7 @@ def _hover(row: Row) -> str:
     assert row.figures is not None
     lines = [
         f"<b>{plot_text(short_spec(row.cache))}</b>",
-        f"{row.figures.bits_per_value:.2f} bits per value",
+        f"{row.bits:.2f} bits per value",
         f"KL {nats(row.figures.kl_mean.value)}" + ", with nothing quantized" * row.is_flattered,
         f"same likeliest token {percent(row.figures.top1_agreement.value)}",
     ]
@@ -179,7 +181,7 @@ def _hover(row: Row) -> str:
 
 def _point(row: Row) -> tuple[float, float]:
     assert row.figures is not None
-    return row.figures.bits_per_value, max(row.figures.kl_mean.value, KL_FLOOR)
+    return row.bits, max(row.figures.kl_mean.value, KL_FLOOR)
 
 
 def _log_range(values: list[float], margin: float) -> list[float]:
@@ -191,7 +193,7 @@ def _share(value: float, log_range: list[float]) -> float:
 
 
 def _colour(row: Row) -> str:
-    return _COLOURS.get(row.backend, LANE_COLOURS[-1] if row.quantizes else REFERENCE_COLOUR)
+    return _COLOURS.get(row.backend, _OTHER_COLOUR if row.quantizes else REFERENCE_COLOUR)
 
 
 def _label(cache: str) -> str:

@@ -2,9 +2,11 @@
 
 from kvlens.caches import BACKENDS, CacheSpec, parse_spec
 from kvlens.caches.backend import Bits
+from kvlens.caches.serving import RUNTIMES
 from kvlens.errors import InputError
+from kvlens.geometry import Geometry
 from kvlens.runs.sweep import SweepSettings
-from kvlens.runs.sweep.rows import REFERENCE
+from kvlens.runs.sweep.rows import REFERENCE, SIXTEEN_BITS
 
 # Of a backend with many forms, an overview takes these. A sweep for its runtime takes them all.
 _OVERVIEW = {
@@ -34,8 +36,8 @@ def separate_widths() -> list[int]:
     return sorted({width for backend in backends for width in backend.widths}, reverse=True)
 
 
-def caches_of(settings: SweepSettings) -> list[str]:
-    """Canonical specs without repeats, the reference first."""
+def caches_of(settings: SweepSettings, geometry: Geometry | None = None) -> list[str]:
+    """Canonical specs without repeats, the reference first. A runtime's are fitted to `geometry`."""
     keys, values = settings.key_bits or settings.value_bits, settings.value_bits or settings.key_bits
     if unknown := {*keys, *values} - {*separate_widths()}:
         offered = ", ".join(map(str, separate_widths()))
@@ -47,5 +49,6 @@ def caches_of(settings: SweepSettings) -> list[str]:
         for value_bits in values
         if backend.separate_widths and {key_bits, value_bits} <= {*backend.widths}
     ]
+    usual = [*RUNTIMES[settings.runtime].caches(geometry), SIXTEEN_BITS] if settings.runtime else overview()
     chosen = [*(str(parse_spec(spec)) for spec in settings.caches), *pairs]
-    return list(dict.fromkeys([REFERENCE, *(chosen or overview())]))
+    return list(dict.fromkeys([REFERENCE, *(chosen or usual)]))

@@ -1,46 +1,45 @@
 """A sweep's report."""
 
-import json
+import re
 from collections.abc import Callable
 
 from kvlens.experiments.sweep import figures as charts
-from kvlens.experiments.sweep.outcomes import breaks, outcome_blocks, outcome_record, position_table
-from kvlens.report.document import Block, Chart, Datum, Report, Table, Text, Verbatim
+from kvlens.experiments.sweep.answer import FEW_PROMPTS, answer
+from kvlens.experiments.sweep.outcomes import outcome_blocks, outcome_record, position_table
+from kvlens.report.document import Block, Chart, Datum, Report, Table, Text
 from kvlens.report.labels import MISSING, nats, percent, short_spec
+from kvlens.runs.runtimes import OURS
 from kvlens.runs.sweep import SweepRun
-from kvlens.runs.sweep.rows import REFERENCE, Estimate, Figures, Recommendation, Row
+from kvlens.runs.sweep.rows import REFERENCE, Estimate, Figures, Row
 from kvlens.units import counted
 
-FEW_PROMPTS = 30
+_BY_WIDTHS = re.compile(r"\w+:(\d+|k\d+v\d+)")  # a spec with no named type and no option
 _FRONT_KEY = (
     "Lower and further left is better. Bars are 95% intervals, and a larger dot decodes faster. "
     "In the app, a click opens a cache in Compare."
-)
-_CARRIES_OVER = (
-    "Size and rounding carry over to llama.cpp and vLLM; speed does not. "
-    "Nor does a small model's KL carry over to a large one."
 )
 
 
 def report(run: SweepRun) -> Report:
     scored = [(row, row.figures) for row in run.rows if row.figures]
     scored.sort(key=lambda pair: pair[0].cost)
-    blocks: list[Block] = [Text(_summary(run)), *map(Text, run.notes)]
+    has_figures = any(row.cache != REFERENCE for row, _ in scored)
+    blocks: list[Block] = [*(answer(run) if has_figures else []), Text(_summary(run), "What was measured")]
+    blocks += map(Text, run.notes)
     figure = charts.front_figure(run)
     blocks.append(
         Chart(figure, "Size against divergence", _FRONT_KEY, charts.HEIGHT, wide=True, opens_compare=True)
     )
     blocks += [Text(f"{short_spec(row.cache)} failed. {row.error}") for row in run.rows if row.error]
-    if any(row.cache != REFERENCE for row, _ in scored):
-        blocks += [*_recommendation(run), *outcome_blocks(run, [row for row, _ in scored])]
+    if has_figures:
+        blocks += outcome_blocks(run, [row for row, _ in scored])
         blocks += [_divergence_table(run, scored), *[position_table(scored)] * (run.scored == "replies")]
         blocks.append(_prediction_table(scored))
         blocks += _width_tables(run.rows)
     blocks += _speed(run, [row for row, _ in scored])
-    elsewhere = [row for row in run.rows if row.runtime != "transformers" and row.quantizes]
+    elsewhere = [row for row in run.rows if row.runtime not in ("transformers", OURS) and row.quantizes]
     if deployed := [[row.cache, row.runtime, row.flags] for row in elsewhere if row.runtime]:
-        blocks.append(Table(["cache", "runtime", "flags"], deployed, "In llama.cpp and vLLM"))
-        blocks.append(Text(_CARRIES_OVER, aside=True))
+        blocks.append(Table(["cache", "runtime", "flags"], deployed, "What selects each cache"))
     blocks += [Text(note, aside=True) for note in (*_row_notes(run), _method(run))]
     return Report(f"Sweep on {run.settings.model}", blocks, [_record(run, row) for row in run.rows])
 
@@ -74,62 +73,12 @@ def _what_was_scored(run: SweepRun) -> str:
     )
 
 
-def _recommendation(run: SweepRun) -> list[Block]:
-    by_spec, choices = {row.cache: row for row in run.rows}, run.recommendations
-    cells = []
-    for choice in choices:
-        figures = by_spec[choice.cache].figures if choice.cache in by_spec else None
-        size, kl = (
-            (f"{figures.bits_per_value:.2f}", nats(figures.kl_mean.value)) if figures else [MISSING] * 2
-        )
-        cells.append([choice.runtime, short_spec(choice.cache), size, kl, _reason(run, choice, by_spec)])
-    rule = f"The smallest quantized cache whose mean KL is at most {run.settings.kl_limit:g} nats."
-    if run.settings.outcomes:
-        rule += " One that clearly breaks an outcome is passed over."
-    if run.status != "done":
-        rule += " The sweep is not finished, so this may change."
-    overall, *runtimes = choices
-    lines = [f"overall:      kvlens.make_cache({json.dumps(overall.cache, ensure_ascii=False)}, model)"]
-    lines += [f"{choice.runtime + ':':<14}{choice.flags}" for choice in runtimes]
-    return [
-        Text(rule, "Recommendation"),
-        Table(["for", "cache", "bits per value", "mean KL", "why"], cells),
-        Verbatim("\n".join(lines)),
-    ]
-
-
-def _reason(run: SweepRun, choice: Recommendation, by_spec: dict[str, Row]) -> str:
-    if choice.verdict == "none measured":
-        return "No quantized cache for it was measured, so this one is unquantized."
-    if choice.closest:
-        bits, kl = (closest := by_spec[choice.closest]).cost
-        if kl <= run.settings.kl_limit:
-            return (
-                "Each quantized cache within the limit breaks an outcome, so this one is unquantized. "
-                f"With {short_spec(closest.cache)} (KL {nats(kl)}), {breaks(closest)}."
-            )
-        return (
-            "No quantized cache meets the limit, so this one is unquantized. "
-            f"The closest is {short_spec(choice.closest)} ({bits:.2f} bits, KL {nats(kl)})."
-        )
-    figures = by_spec[choice.cache].figures
-    assert figures is not None
-    reason = f"{16 / figures.bits_per_value:.1f}× smaller than a 16-bit cache."
-    if figures.bits_per_value >= 16:
-        reason = "At this length it is no smaller than a 16-bit cache."
-    if figures.kl_mean.interval and figures.kl_mean.interval[1] > run.settings.kl_limit:
-        reason += f" A close call: its interval reaches {nats(figures.kl_mean.interval[1])}."
-    if (outcomes := by_spec[choice.cache].outcomes) and outcomes.broken:
-        reason += f" It broke {outcomes.broken:,} of {figures.prompts:,} replies, too few to rule it out."
-    return reason
-
-
 def _divergence_table(run: SweepRun, scored: list[tuple[Row, Figures]]) -> Table:
     front, is_partial = run.pareto_front, run.status != "done"
     cells = [
         [
             short_spec(row.cache) + " *" * (row.cache in front),
-            f"{figures.bits_per_value:.2f}",
+            f"{row.bits:.2f}",
             "nothing quantized" if row.is_flattered else nats(figures.kl_mean.value),
             _interval(figures.kl_mean, lambda kl: nats(float(f"{kl:.2g}"))) or MISSING,
             *map(nats, (figures.kl_median, figures.kl_p99, figures.kl_max)),
@@ -175,7 +124,7 @@ def _prediction_table(scored: list[tuple[Row, Figures]]) -> Table:
 
 def _width_tables(rows: list[Row]) -> list[Block]:
     tables: list[Block] = []
-    plain = [row for row in rows if row.figures and not row.is_flattered and "," not in row.cache]
+    plain = [row for row in rows if row.figures and not row.is_flattered and _BY_WIDTHS.fullmatch(row.cache)]
     for backend in dict.fromkeys(row.backend for row in plain if row.key_bits != row.value_bits):
         found = {
             (row.key_bits, row.value_bits): f"{nats(row.cost[1])} at {row.cost[0]:.2f} bits"
@@ -240,17 +189,35 @@ def _method(run: SweepRun) -> str:
     if len(run.prompts) == 1:
         caution = " One prompt gives none."
     start = f"from {run.prompt_tokens:,} on" if run.scored == "text" else "each after its own history"
-    return (
+    sizes = (
         f"Bits per value are averaged over the scored tokens, {start}, with scales and "
-        "the tokens that are still exact, so they come closer to the nominal width on longer texts. "
-        f"Intervals are bootstrapped over prompts, since a prompt's tokens are not independent.{caution}"
+        "the tokens that are still exact, so they come closer to the nominal width on longer texts."
     )
+    if run.serve_tokens:
+        sizes = (
+            f"Bits per value are projected: what each cache's own runtime reserves for {run.serve_tokens:,} "
+            "tokens with 16-bit arithmetic, over the numbers that attention needs. Speeds are KV Lens's own."
+        )
+    if cached := [short_spec(row.cache) for row in run.rows if row.prefill == "cached"]:
+        sizes += f" As in their engines, the prompt was read through these caches: {', '.join(cached)}."
+    intervals = "Intervals are bootstrapped over prompts, since a prompt's tokens are not independent."
+    return f"{sizes} {intervals}{caution}"
 
 
 def _record(run: SweepRun, row: Row) -> dict[str, Datum]:
     record: dict[str, Datum] = {"model": run.settings.model}
     record |= row.model_dump(
-        include={"cache", "backend", "key_bits", "value_bits", "runtime", "flags", "error"}
+        include={
+            "cache",
+            "backend",
+            "key_bits",
+            "value_bits",
+            "runtime",
+            "flags",
+            "prefill",
+            "served_bits",
+            "error",
+        }
     )
     for name, figure in row.figures or ():
         if isinstance(figure, Estimate):
@@ -265,6 +232,7 @@ def _record(run: SweepRun, row: Row) -> dict[str, Datum]:
         "scored": run.scored,
         "prompt_tokens": run.prompt_tokens,
         "scored_tokens": run.scored_tokens,
+        "serve_tokens": run.serve_tokens,
     }
 
 

@@ -7,15 +7,16 @@ from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
+from transformers.cache_utils import Cache
 
 from kvlens.caches import CacheSpec, parse_spec, predict_bytes
-from kvlens.caches.deployment import deployment
 from kvlens.engines import TransformersEngine
 from kvlens.engines.devices import available_bytes
 from kvlens.errors import InputError, first_line
 from kvlens.experiments.sweep.cells import Cell, digest, engine_identity, spec_identity
 from kvlens.experiments.sweep.grid import caches_of
 from kvlens.experiments.sweep.passages import cut_passages
+from kvlens.experiments.sweep.serving import check_runtime_has_one, describe
 from kvlens.experiments.sweep.size import mean_size
 from kvlens.inputs.promptsets import excerpt, shipped_conversations
 from kvlens.measure.outcomes import judge
@@ -24,7 +25,8 @@ from kvlens.measure.samples import Sample, Wanted, choose_samples
 from kvlens.measure.scoring import Reference, Scores, score
 from kvlens.measure.timing import time_decoding
 from kvlens.runs import Environment, Watch
-from kvlens.runs.sweep import MOST_PROMPTS, PROMPT_TOKENS, SweepSettings
+from kvlens.runs.runtimes import RuntimeName, runtime_named
+from kvlens.runs.sweep import MOST_PROMPTS, PROMPT_TOKENS, SERVE_TOKENS, SweepSettings
 from kvlens.runs.sweep.rows import REFERENCE, Row, Speed
 from kvlens.units import format_bytes
 
@@ -66,6 +68,8 @@ class Schedule:
     excerpts: list[str]
     rows: list[Row]  # without figures
     identities: dict[str, str]  # by spec: of the engine and the spec together
+    runtime: RuntimeName | None
+    serve_tokens: int
 
     def jobs(self, prompt: int) -> Iterator[CellOrder]:
         job = CellOrder("", prompt, self.samples[prompt], self.most_tokens, self.outcomes, "")
@@ -91,11 +95,19 @@ class Worker:
         self._last: _References | None = None
 
     def plan(self, settings: SweepSettings) -> Schedule:
-        engine, specs = self._engine, caches_of(settings)
+        engine, geometry = self._engine, self._engine.geometry
+        runtime = settings.runtime or (runtime_named(engine.runtime) if engine.runtime else None)
+        specs = caches_of(settings.model_copy(update={"runtime": runtime}), geometry)
         samples, notes = (self._replies if settings.scored == "replies" else self._passages)(settings)
         most = settings.scored_tokens if settings.scored == "replies" else len(samples[0].reply)
         distributions = 8 * most * engine.vocabulary_size * (1 + settings.outcomes)
         self._check_fit(parse_spec(REFERENCE), max(sample.prefix for sample in samples) + most, distributions)
+        serve_tokens = settings.serve_tokens or min(SERVE_TOKENS, geometry.max_positions or SERVE_TOKENS)
+        if serve_tokens > (limit := geometry.max_positions or serve_tokens):
+            notes = [*notes, f"Sizes are for {serve_tokens:,} tokens, but this model takes only {limit:,}."]
+        rows = [describe(engine, parse_spec(spec), samples, runtime, serve_tokens) for spec in specs]
+        if runtime:
+            check_runtime_has_one(rows, runtime, geometry)
         return Schedule(
             self._environment,
             self._machine,
@@ -104,8 +116,10 @@ class Worker:
             settings.outcomes,
             notes,
             [self._excerpt(sample) for sample in samples],
-            [self._describe(parse_spec(spec), samples) for spec in specs],
+            rows,
             {spec: self._identity(spec) for spec in specs},
+            runtime,
+            serve_tokens,
         )
 
     def _excerpt(self, sample: Sample) -> str:
@@ -146,7 +160,8 @@ class Worker:
         prefix = len(reference.prefill.token_ids)
         try:
             self._check_fit(spec, prefix + len(reference.fed) + 1)
-            scores = score(self._engine, reference, spec, self._watch)
+            read = self._read_through(spec, job.sample, reference)
+            scores = score(self._engine, reference, spec, self._watch, read)
             held, bits = self._size(spec, prefix, len(scores.kl))
             return Cell(
                 kl=scores.kl.tolist(),
@@ -158,20 +173,28 @@ class Worker:
                 share_reading_codes=scores.tokens_reading_codes / len(scores.kl),
                 cache_bytes=held,
                 bits_per_value=bits,
-            ).model_copy(update=self._outcome(job, references, scores))
+            ).model_copy(update=self._outcome(job, references, scores, read))
         except InputError as error:
             return Failure(str(error))
         except Exception as error:  # a backend's library can fail in any way
             return Failure(f"Failed on prompt {job.prompt + 1}: {first_line(error)}")
 
-    def _outcome(self, job: CellOrder, references: _References, scores: Scores) -> dict[str, object]:
+    def _read_through(self, spec: CacheSpec, sample: Sample, reference: Reference) -> Cache | None:
+        """None where filling the cache from the reference's pass is what its engine does."""
+        if not (spec.backend.reads_prompt_through_cache and self._engine.prefills_exactly):
+            return None
+        return self._reader.read_through(spec, reference.prefill.token_ids, sample.shared, self._watch)
+
+    def _outcome(
+        self, job: CellOrder, references: _References, scores: Scores, read: Cache | None
+    ) -> dict[str, object]:
         """The fields of a cell that judge the cache's own reply."""
         engine, spec, own = self._engine, parse_spec(job.spec), references.own
         if own is None or job.sample.conversation is None:
             return {}
         if own is not references.scored:
-            scores = score(engine, own, spec, self._watch)
-        reply = free_reply(engine, own, spec, scores, job.most_tokens, self._watch)
+            scores = score(engine, own, spec, self._watch, read)
+        reply = free_reply(engine, own, spec, scores, job.most_tokens, self._watch, read)
         theirs = as_reply(engine, own.targets.tolist())
         logged = as_reply(engine, job.sample.reply).text if job.sample.reply else ""
         outcome = judge(reply, theirs, job.sample.conversation.answer, logged)
@@ -208,21 +231,6 @@ class Worker:
                 "The weights, scales, kind of device or installed versions are not those the sweep began "
                 "with. Make them the same on every worker, and run it again."
             )
-
-    def _describe(self, spec: CacheSpec, samples: list[Sample]) -> Row:
-        backend, deployed = spec.backend, deployment(spec, self._engine.geometry)
-        widths = backend.stored_bits(self._engine.dtype.itemsize)
-        said_by_flags = alone.note() if (alone := deployment(CacheSpec(backend))) else None
-        notes = dict.fromkeys(note for sample in samples for note in backend.notes(sample.history[:-1]))
-        return Row(
-            cache=str(spec),
-            backend=backend.name,
-            key_bits=widths[0],
-            value_bits=widths[1],
-            runtime=deployed.runtime if deployed else None,
-            flags=deployed.flags if deployed else "",
-            notes=[note for note in notes if note != said_by_flags],
-        )
 
     def _check_fit(self, spec: CacheSpec, tokens: int, beside: int = 0) -> None:
         engine = self._engine

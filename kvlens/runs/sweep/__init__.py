@@ -7,17 +7,22 @@ from pydantic import Field, computed_field, model_validator
 from kvlens.inputs.conversation import Conversation
 from kvlens.runs.base import Run
 from kvlens.runs.prompts import PromptSetSettings, Scored
+from kvlens.runs.runtimes import ChosenRuntime, RuntimeName
 from kvlens.runs.sweep.outcomes import WORST_CASES, Case
-from kvlens.runs.sweep.rows import Recommendation, Row, pareto_front, recommend
+from kvlens.runs.sweep.recommendation import Recommendation, recommend, recommend_by_mean
+from kvlens.runs.sweep.rows import Row, pareto_front
 
 USUAL_PROMPTS, MOST_PROMPTS = 8, 10_000
 PROMPT_TOKENS, SCORED_TOKENS = 512, 160
 KL_LIMIT = 0.01
+SERVE_TOKENS = 8192  # unless the model takes fewer
 MOST_CACHES = 256
 
 
 class SweepSettings(PromptSetSettings):
-    caches: list[str] = Field(default=[], max_length=MOST_CACHES)  # with no bits below, empty means all
+    caches: list[str] = Field(default=[], max_length=MOST_CACHES)  # empty, with no bits below: the usual
+    runtime: ChosenRuntime = None  # where it will be served; None for an overview of all
+    serve_tokens: int | None = Field(default=None, ge=1, le=2**24)  # the length at which sizes are ranked
     key_bits: list[int] = Field(default=[], max_length=8)  # each is paired with each of `value_bits`
     value_bits: list[int] = Field(default=[], max_length=8)
     outcomes: bool = False  # let each cache write its own replies too, and judge them
@@ -46,6 +51,8 @@ class SweepRun(Run):
     kind: Literal["sweep"] = "sweep"
     settings: SweepSettings
     scored: Scored = "text"
+    runtime: RuntimeName | None = None  # the settings', or that of a GGUF file
+    serve_tokens: int | None = Field(default=None, ge=1, le=2**24)  # None: sizes are ranked as measured
     prompt_tokens: int  # of text, fewer than were asked for if it was too short; of histories, their mean
     scored_tokens: int  # of a reply, at most
     history_tokens: list[int] = Field(default=[], max_length=MOST_PROMPTS)  # of each conversation
@@ -68,7 +75,9 @@ class SweepRun(Run):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def recommendations(self) -> list[Recommendation]:
-        return recommend(self.rows, self.settings.kl_limit)
+        if self.serve_tokens is None:
+            return recommend_by_mean(self.rows, self.settings.kl_limit)
+        return recommend(self.rows, self.settings.kl_limit, self.runtime)
 
     @property
     def worst_cases(self) -> list[tuple[Row, Case]]:

@@ -1,22 +1,16 @@
-"""One cache's figures in a sweep, and what follows from all of them: the front and the recommendation."""
+"""One cache's figures in a sweep, and the front that all of them make."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field
 
 from kvlens.runs.base import Nats, Record
+from kvlens.runs.runtimes import PrefillMode, RuntimeName
 from kvlens.runs.sweep.outcomes import Outcomes
 
-Runtime = Literal["transformers", "llama.cpp", "vLLM"]
 Share = Annotated[float, Field(ge=0, le=1)]
 REFERENCE, SIXTEEN_BITS = "full", "half"
-# What each runtime does when it is told nothing.
-_UNQUANTIZED: dict[Runtime, tuple[str, str]] = {
-    "transformers": (REFERENCE, 'cache_implementation="dynamic"'),
-    "llama.cpp": (SIXTEEN_BITS, "-ctk f16 -ctv f16"),
-    "vLLM": (SIXTEEN_BITS, "--kv-cache-dtype auto"),
-}
 
 
 class Estimate(Record):
@@ -62,13 +56,26 @@ class Speed(Record):
     flush_left_out: bool = False  # it was too far off to be reached
 
 
+class Served(Record):
+    """A cache as one runtime would hold it, for one sequence of the sweep's serving length."""
+
+    flags: str
+    cache_bytes: int = Field(ge=1)
+    bytes_16_bit: int = Field(ge=1)  # that runtime's own, at that length
+    version: str  # of the runtime, as it was checked
+    catches: list[str] = Field(default=[], max_length=16)
+
+
 class Row(Record):
     cache: str  # the canonical spec
     backend: str
     key_bits: int
     value_bits: int
-    runtime: Runtime | None = None  # where it can be had without KV Lens
+    runtime: RuntimeName | None = None  # where it can be had without KV Lens
     flags: str = ""  # what selects it there
+    prefill: PrefillMode = "exact"
+    served: dict[RuntimeName, Served] = {}  # by each runtime that has it
+    served_bits: float | None = Field(default=None, ge=0.01, le=1e12)  # per value, in `runtime` or else ours
     notes: list[str] = []
     error: str | None = None
     figures: Figures | None = None
@@ -89,21 +96,19 @@ class Row(Record):
         return self.quantizes and self.figures is not None and self.figures.share_reading_codes == 0
 
     @property
+    def bits(self) -> float:
+        """Per value, as it is ranked: at the serving length, where the sweep had one."""
+        assert self.figures is not None
+        return self.served_bits or self.figures.bits_per_value
+
+    @property
     def cost(self) -> tuple[float, float]:
         """Bits and KL. Sizes that print alike count as equal, so that a few bytes decide nothing."""
         assert self.figures is not None
-        return round(self.figures.bits_per_value, 2), self.figures.kl_mean.value
+        return round(self.bits, 2), self.figures.kl_mean.value
 
 
-class Recommendation(Record):
-    runtime: Runtime | Literal["overall"]
-    cache: str
-    flags: str  # empty for what only KV Lens has
-    verdict: Literal["within the limit", "none within the limit", "none measured"]
-    closest: str | None = None  # the quantized cache that came nearest, if none is within the limit
-
-
-def _comparable(rows: Sequence[Row]) -> list[Row]:
+def comparable(rows: Sequence[Row]) -> list[Row]:
     """The smallest first."""
     return sorted((row for row in rows if row.figures and not row.is_flattered), key=lambda row: row.cost)
 
@@ -111,38 +116,7 @@ def _comparable(rows: Sequence[Row]) -> list[Row]:
 def pareto_front(rows: Sequence[Row]) -> list[Row]:
     """The caches that no other beats on both size and KL, the smallest first."""
     front: list[Row] = []
-    for row in _comparable(rows):
+    for row in comparable(rows):
         if row.cache != REFERENCE and (not front or row.cost[1] < front[-1].cost[1]):
             front.append(row)
     return front
-
-
-def recommend(rows: Sequence[Row], kl_limit: float) -> list[Recommendation]:
-    """The smallest quantized cache whose mean KL is within the limit and that breaks no outcome, or else
-    an unquantized one."""
-    quantized = [row for row in _comparable(rows) if row.quantizes]
-    half_fails = any(
-        row.cache == SIXTEEN_BITS
-        and (row.error or row.breaks_outcomes or (row.figures and row.cost[1] > kl_limit))
-        for row in rows
-    )
-    overall = _choose("overall", quantized, kl_limit, REFERENCE if half_fails else SIXTEEN_BITS, "")
-    return [overall] + [
-        _choose(runtime, [row for row in quantized if row.runtime == runtime], kl_limit, *default)
-        for runtime, default in _UNQUANTIZED.items()
-    ]
-
-
-def _choose(
-    runtime: Runtime | Literal["overall"], rows: list[Row], kl_limit: float, default: str, flags: str
-) -> Recommendation:
-    if best := next((row for row in rows if row.cost[1] <= kl_limit and not row.breaks_outcomes), None):
-        return Recommendation(runtime=runtime, cache=best.cache, flags=best.flags, verdict="within the limit")
-    closest = min(rows, key=lambda row: row.cost[1]).cache if rows else None
-    return Recommendation(
-        runtime=runtime,
-        cache=default,
-        flags=flags,
-        verdict="none within the limit" if rows else "none measured",
-        closest=closest,
-    )

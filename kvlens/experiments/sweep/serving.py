@@ -1,0 +1,68 @@
+"""What can be said of a cache before it is measured: where it can be served, and in how many bytes."""
+
+from collections.abc import Sequence
+
+from kvlens.caches import CacheSpec, parse_spec
+from kvlens.caches.deployment import deployment, obstacle_to_deployment
+from kvlens.caches.serving import RUNTIMES, Runtime
+from kvlens.engines import ModelEngine
+from kvlens.errors import InputError
+from kvlens.geometry import Geometry
+from kvlens.measure.samples import Sample
+from kvlens.runs.runtimes import OURS, RuntimeName
+from kvlens.runs.sweep.rows import REFERENCE, SIXTEEN_BITS, Row, Served
+
+
+def describe(
+    engine: ModelEngine, spec: CacheSpec, samples: Sequence[Sample], runtime: RuntimeName | None, tokens: int
+) -> Row:
+    """A row without figures, to be served with `runtime`, or with any, at a length of `tokens`."""
+    backend, geometry = spec.backend, engine.geometry
+    served = {
+        each.name: _served(each, spec, geometry, tokens)
+        for each in ([RUNTIMES[runtime]] if runtime else RUNTIMES.values())
+        if each.flags(spec, geometry) is not None
+    }
+    own = deployed.runtime if (deployed := deployment(spec, geometry)) else None
+    home = runtime if runtime in served else own
+    served_bytes = RUNTIMES[home or OURS].cache_bytes(spec, geometry, tokens)
+    notes = dict.fromkeys(note for sample in samples for note in backend.notes(sample.history[:-1]))
+    if alone := backend.deployment():
+        notes.pop(alone.note(), None)  # the row has the flags
+    if runtime and not served and str(spec) != REFERENCE:
+        notes[f"{RUNTIMES[runtime].why_not(spec, geometry)} So it is not recommended."] = None
+    elif not runtime and (obstacle := obstacle_to_deployment(spec, geometry)):
+        notes[f"Only KV Lens has this cache: {obstacle}."] = None
+    key_bits, value_bits = backend.stored_bits(engine.dtype.itemsize)
+    return Row(
+        cache=str(spec),
+        backend=backend.name,
+        key_bits=key_bits,
+        value_bits=value_bits,
+        runtime=home,
+        flags=(RUNTIMES[home].flags(spec, geometry) or "") if home else "",
+        prefill="cached" if backend.reads_prompt_through_cache or not engine.prefills_exactly else "exact",
+        served=served,
+        served_bits=None if backend.follows_dtype else 8 * served_bytes / geometry.values_cached(tokens),
+        notes=list(notes),
+    )
+
+
+def check_runtime_has_one(rows: Sequence[Row], runtime: RuntimeName, geometry: Geometry) -> None:
+    quantized = [row for row in rows if row.quantizes]
+    if quantized and not any(row.served for row in quantized):
+        why = RUNTIMES[runtime].why_not(parse_spec(quantized[0].cache), geometry)
+        raise InputError(
+            f"None of these caches can serve this model in {runtime}. {quantized[0].cache}: {why} "
+            "Choose other caches, or another runtime."
+        )
+
+
+def _served(runtime: Runtime, spec: CacheSpec, geometry: Geometry, tokens: int) -> Served:
+    return Served(
+        flags=runtime.flags(spec, geometry) or "",
+        cache_bytes=runtime.cache_bytes(spec, geometry, tokens),
+        bytes_16_bit=runtime.cache_bytes(parse_spec(f"{SIXTEEN_BITS},bucket=1"), geometry, tokens),
+        version=runtime.version,
+        catches=runtime.catches(spec, geometry) if min(spec.backend.bits) < 16 else [],
+    )

@@ -1,0 +1,84 @@
+"""Which cache to use, in each runtime."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from kvlens.runs.base import Record
+from kvlens.runs.runtimes import OURS, RUNTIME_NAMES, UNQUANTIZED, RuntimeName
+from kvlens.runs.sweep.rows import REFERENCE, SIXTEEN_BITS, Row, comparable
+
+Place = RuntimeName | Literal["overall"]
+
+
+class Recommendation(Record):
+    runtime: Place
+    cache: str
+    flags: str  # empty for what only KV Lens has
+    verdict: Literal["within the limit", "unsure", "none within the limit", "none measured"]
+    closest: str | None = None  # the quantized cache that came nearest, if none is within the limit
+    borderline: str | None = None  # a smaller one whose mean is within the limit, but not its interval
+
+
+def recommend(rows: Sequence[Row], kl_limit: float, runtime: RuntimeName | None) -> list[Recommendation]:
+    """For that runtime, or else overall and for each."""
+    quantized = [row for row in comparable(rows) if row.quantizes]
+    by_runtime = [
+        _choose(name, [_as_in(name, row) for row in quantized if name in row.served], kl_limit)
+        for name in ([runtime] if runtime else [name for name in RUNTIME_NAMES if name != OURS])
+    ]
+    return (
+        by_runtime
+        if runtime
+        else [_overall(rows, _choose("overall", quantized, kl_limit), kl_limit), *by_runtime]
+    )
+
+
+def recommend_by_mean(rows: Sequence[Row], kl_limit: float) -> list[Recommendation]:
+    """For a saved sweep that has no serving length: it goes by the mean alone, and knows three runtimes."""
+    quantized = [row for row in comparable(rows) if row.quantizes]
+    return [_overall(rows, _choose("overall", quantized, kl_limit, by_mean=True), kl_limit)] + [
+        _choose(name, [row for row in quantized if row.runtime == name], kl_limit, by_mean=True)
+        for name in ("transformers", "llama.cpp", "vLLM")
+    ]
+
+
+def _as_in(runtime: RuntimeName, row: Row) -> Row:
+    return row.model_copy(update={"flags": row.served[runtime].flags})
+
+
+def _overall(rows: Sequence[Row], choice: Recommendation, kl_limit: float) -> Recommendation:
+    """Where no quantized cache will do, 16 bits may not either."""
+    half_fails = any(
+        row.cache == SIXTEEN_BITS
+        and (row.error or row.breaks_outcomes or (row.figures and row.cost[1] > kl_limit))
+        for row in rows
+    )
+    falls_back = half_fails and choice.cache == SIXTEEN_BITS
+    return choice.model_copy(update={"cache": REFERENCE}) if falls_back else choice
+
+
+def _choose(place: Place, rows: list[Row], kl_limit: float, by_mean: bool = False) -> Recommendation:
+    """The first row that is safely within the limit and breaks no outcome, or else an unquantized cache."""
+    borderline = None
+    for row in rows:
+        if row.figures is None or row.cost[1] > kl_limit or row.breaks_outcomes:
+            continue
+        interval = row.figures.kl_mean.interval
+        if by_mean or interval is None or interval[1] <= kl_limit:
+            return Recommendation(
+                runtime=place,
+                cache=row.cache,
+                flags=row.flags,
+                verdict="within the limit" if by_mean or interval else "unsure",
+                borderline=borderline,
+            )
+        borderline = borderline or row.cache
+    cache, flags = (SIXTEEN_BITS, "") if place == "overall" else UNQUANTIZED[place]
+    return Recommendation(
+        runtime=place,
+        cache=cache,
+        flags=flags,
+        verdict="none within the limit" if rows else "none measured",
+        closest=min(rows, key=lambda row: row.cost[1]).cache if rows else None,
+        borderline=borderline,
+    )
