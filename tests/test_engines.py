@@ -10,6 +10,8 @@ from transformers import AutoModelForCausalLM
 from benchmarks import tiny
 from benchmarks.tiny import random_tokens, tiny_model
 from kvlens import make_cache, parse_spec
+from kvlens.caches import BACKENDS
+from kvlens.caches.feeding import call_model
 from kvlens.engines import Engine, load_engine, weights
 from kvlens.engines.compiled import CompiledEngine
 from kvlens.kernels import decoder
@@ -35,6 +37,11 @@ MODELS = {
 def both(model, folder):
     tiny.save(model, folder)
     return load_engine(str(folder)), AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+@pytest.fixture(scope="module")
+def wide_heads(tmp_path_factory):
+    return both(tiny_model("qwen3", num_hidden_layers=1), tmp_path_factory.mktemp("wide"))
 
 
 def stepped(engine, spec, tokens, prompt_length):
@@ -84,9 +91,7 @@ def test_batches(batch, tmp_path):
 def test_fused_caches_take_a_whole_step_in_one_call(family, tmp_path, monkeypatch):
     engine, calls, run_stages = both(tiny_model(family), tmp_path)[0], [], decoder.run_stages
     prefill = engine.prefill(random_tokens(100)[0].tolist())
-    caches = [
-        engine.fill_cache(parse_spec(spec), prefill) for spec in ("half", "packed:2", "fp8,scales=unit")
-    ]
+    caches = [engine.fill_cache(parse_spec(spec), prefill) for spec in ("half", "packed:2", "q5_1")]
     monkeypatch.setattr(decoder, "run_stages", lambda *arguments: (calls.append(1), run_stages(*arguments)))
     engine.step_together([1, 2, 3], caches)
     assert len(calls) == 1
@@ -101,12 +106,30 @@ def test_caches_that_step_together_give_what_each_gives_alone(family, tmp_path):
     specs = [parse_spec(spec) for spec in runnable(ONE_OF_EACH) if suits(spec, family)]
     prefill = engine.prefill(random_tokens(60)[0].tolist())
     together, alone = ([engine.fill_cache(spec, prefill) for spec in specs] for _ in range(2))
-    assert engine.shares_passes() == (family != "hybrid")
+    assert engine.shares_passes() == (family not in ("hybrid", "qwen3_5", "gemma4"))
     for tokens in random_tokens(20 if is_compiled else 3, len(specs)).T:
         for token, cache, found in zip(
             tokens, alone, engine.step_together(tokens.tolist(), together), strict=True
         ):
             assert relative_error(found, engine.step(token[None], cache)[0]) <= (0 if is_compiled else 2e-3)
+
+
+ENGINES_TYPES = [f"{name}:{form}" for name in ("llamacpp", "vllm", "mlx") for form in BACKENDS[name].forms()]
+
+
+@pytest.mark.parametrize("spec", [*ENGINES_TYPES, "llamacpp:f16/q4_0", "llamacpp:q8_0/f16,rotate=off"])
+def test_the_serving_engines_types_are_rounded_and_read_by_the_kernels(spec, wide_heads):
+    """In a model of one layer the new keys and values are the same in both engines, to float rounding."""
+    engine, _ = wide_heads
+    tokens, prefill = random_tokens(300), engine.prefill(random_tokens(300)[0, :290].tolist())
+    ours, theirs = (engine.fill_cache(parse_spec(spec), prefill) for _ in range(2))
+    theirs.layers[0].connect(lambda: False)
+    found = torch.stack([engine.step(token, ours) for token in tokens[0, 290:, None]], dim=1)
+    assert relative_error(found, call_model(engine.model, tokens[:, 290:], theirs, 10)) < 1e-3
+    assert ours.layers[0].kernel == "numba" != theirs.layers[0].kernel
+    for ours_back, theirs_back in zip(ours.layers[0].read_back(), theirs.layers[0].read_back(), strict=True):
+        same = torch.isclose(ours_back, theirs_back, rtol=1e-3, atol=1e-5)[:, :, 290:]
+        assert same.all(-1).float().mean() >= 0.9  # a number halfway between two levels may go to either
 
 
 def test_a_matrix_widened_in_slices_gives_the_same_logits(tmp_path, monkeypatch):

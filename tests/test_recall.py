@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.tiny import SMOLLM, byte_tokenizer
 from kvlens import InputError, make_cache
-from kvlens.caches.formats import CodedStore
+from kvlens.caches.formats import CodedLayer
 from kvlens.engines import EngineStore
 from kvlens.experiments.recall import experiment as recalling
 from kvlens.experiments.recall.report import report
@@ -106,7 +106,7 @@ def test_the_models_own_misses_are_not_blamed_on_the_cache(run):
 
 
 def test_a_cache_that_fails_says_so_and_the_others_go_on(store, tiny_folder, monkeypatch):
-    monkeypatch.setattr(CodedStore, "read", lambda _: 1 / 0)
+    monkeypatch.setattr(CodedLayer, "stored_rows", lambda _: 1 / 0)
     run = last_run(store, tiny_folder, caches=["llamacpp:4", "half"], depths=[50])
     assert run.status == "done"
     assert "division by zero" in run.caches[0].error

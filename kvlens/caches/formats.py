@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 
 from kvlens.caches.backend import Backend, bucket_option
-from kvlens.caches.fused import FusedLayer
-from kvlens.caches.layer import Grid, Layer
-from kvlens.caches.tokenwise import TokenStore, TokenwiseLayer
+from kvlens.caches.buffer import Buffer
+from kvlens.caches.fused import FusedLayer, float_grid, without_padding
+from kvlens.caches.layer import KEYS, VALUES, Grid, Layer
 from kvlens.geometry import LayerShape
+from kvlens.kernels.bitpack import pack_channels
 from kvlens.kernels.hadamard import hadamard
+from kvlens.kernels.layout import Coding, Opening, Rows
 from kvlens.kernels.quantize import saturate
 from kvlens.units import round_up
 
@@ -50,8 +52,8 @@ class Floats:
     def head_bytes(self, dim: int) -> int:
         return dim * self.dtype.itemsize
 
-    def make_store(self, bucket: int) -> TokenStore:
-        return FloatStore(self.dtype, bucket)
+    def encode(self, states: Tensor) -> tuple[Tensor, ...]:
+        return (saturate(states, self.dtype),)
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class Coded(ABC):
 
     has_zero: ClassVar[bool] = False
     scale_dtype: ClassVar[torch.dtype] = torch.float16  # the zero's too
+    compiled_rule: ClassVar[int] = 0  # the same rounding in the compiled step, if it has it
 
     bits: int
     run: int
@@ -79,8 +82,13 @@ class Coded(ABC):
     def head_bytes(self, dim: int) -> int:
         return dim * self.bits // 8 + dim // self.run * (1 + self.has_zero) * self.scale_dtype.itemsize
 
-    def make_store(self, bucket: int) -> TokenStore:
-        return CodedStore(self, bucket)
+    def encode(self, states: Tensor) -> tuple[Tensor, ...]:
+        """[..., dim] -> codes [..., dim * bits / 8], then scales and perhaps zeros [..., dim / run]."""
+        if self.rotation:
+            states = states @ rotation_matrix(self.rotation, states.shape[-1], states.device)
+        codes, *grids = self.round(states.unflatten(-1, (-1, self.run)))
+        packed = pack_channels(codes.flatten(-2).to(torch.uint8), self.bits)
+        return packed, *(saturate(part[..., 0], self.scale_dtype) for part in grids)
 
 
 Format = Floats | Coded
@@ -100,7 +108,7 @@ class EngineBackend(Backend):
         keys, values = self.formats(shape)
         if isinstance(keys, Floats) and keys == values:
             return FusedLayer(keys.dtype, self.bucket)
-        return TokenwiseLayer(keys.make_store(self.bucket), values.make_store(self.bucket))
+        return CodedLayer((keys, values), self.bucket)
 
     def predict_bytes(self, shape: LayerShape, batch: int, tokens: int, itemsize: int) -> int:
         keys, values = self.formats(shape)
@@ -108,94 +116,64 @@ class EngineBackend(Backend):
         return batch * round_up(tokens, self.bucket) * shape.kv_heads * head_bytes
 
 
-class FloatStore(TokenStore):
-    def __init__(self, dtype: torch.dtype, bucket: int) -> None:
-        super().__init__(bucket)
-        self.dtype = dtype
+class CodedLayer(FusedLayer):
+    """Keys and values each in a format of their own, which attention reads as it is stored."""
 
-    def encode(self, states: Tensor) -> tuple[Tensor, ...]:
-        return (saturate(states, self.dtype),)
+    def __init__(self, formats: tuple[Format, Format], bucket: int) -> None:
+        super().__init__(torch.uint8, bucket)
+        self.formats = formats
+        # For keys and for values: the rows, then any scales and zeros.
+        self.parts = [
+            [rows, *(Buffer(bucket) for _ in range(1 + format.has_zero if isinstance(format, Coded) else 0))]
+            for rows, format in zip((self.key_rows, self.value_rows), formats, strict=True)
+        ]
 
-    def decode(self, *parts: Tensor) -> Tensor:
-        return parts[0].float()
+    def row_buffers(self) -> list[Buffer]:
+        return [*self.parts[KEYS], *self.parts[VALUES]]
 
-    def grid_of(self, head: int, token: int, channel: int) -> Grid | None:
-        if self.dtype.itemsize > 1:
+    def append(self, keys: Tensor, values: Tensor, real: Tensor | None) -> None:
+        for format, buffers, states in zip(self.formats, self.parts, (keys, values), strict=True):
+            encoded = format.encode(without_padding(states, real).float())
+            for buffer, part in zip(buffers, encoded, strict=True):
+                buffer.append(part)
+
+    def open_step(self, batch: int) -> Opening | None:
+        can_round = all(isinstance(format, Floats) or format.compiled_rule for format in self.formats)
+        return super().open_step(batch) if can_round else None
+
+    def stored_rows(self) -> Rows:
+        return super().stored_rows()._replace(codings=(self._coding(KEYS), self._coding(VALUES)))
+
+    def _coding(self, kind: int) -> Coding | None:
+        if isinstance(format := self.formats[kind], Floats):
             return None
-        levels = torch.arange(256, dtype=torch.uint8).view(self.dtype).float()
-        low, high = self.buffers[0].used[0, head, token].float().cpu().aminmax()
-        return Grid("all channels", (head, token), levels[(levels >= low) & (levels <= high)].unique(), 8)
-
-
-class CodedStore(TokenStore):
-    """Holds packed codes [..., dim * bits / 8], then scales and perhaps zeros, [..., dim / run]."""
-
-    def __init__(self, format: Coded, bucket: int) -> None:
-        super().__init__(bucket)
-        self.format = format
-
-    def encode(self, states: Tensor) -> tuple[Tensor, ...]:
-        format = self.format
-        if format.rotation:
-            states = states @ rotation_matrix(format.rotation, states.shape[-1], states.device)
-        codes, *grids = format.round(states.unflatten(-1, (-1, format.run)))
-        packed = pack_channels(codes.flatten(-2).to(torch.uint8), format.bits)
-        return packed, *(saturate(part[..., 0], format.scale_dtype) for part in grids)
-
-    def decode(self, *parts: Tensor) -> Tensor:
-        """Engines rotate the query and attention's output, which comes to the same as rotating back."""
-        format, (packed, scales, *zeros) = self.format, parts
-        runs = format.level(unpack_channels(packed, format.bits)).unflatten(-1, (-1, format.run))
-        runs *= scales.float()[..., None]
-        if zeros:
-            runs += zeros[0].float()[..., None]
-        states = runs.flatten(-2)
-        if format.rotation:
-            states = states @ rotation_matrix(format.rotation, states.shape[-1], states.device).mT
-        return states
-
-    def grid_of(self, head: int, token: int, channel: int) -> Grid:
-        format, run = self.format, channel // self.format.run
-        scales, *zeros = (buffer.used[0, head, token].float().cpu() for buffer in self.buffers[1:])
-        levels = scales[run] * format.levels() + (zeros[0][run] if zeros else 0)
-        return Grid(
-            f"channels {run * format.run} to {(run + 1) * format.run - 1}",
-            (head, token, slice(run * format.run, (run + 1) * format.run)),
-            levels.sort().values,
-            format.bits,
-            rotation_matrix(format.rotation, len(scales) * format.run) if format.rotation else None,
+        _, scales, *zeros = (buffer.data for buffer in self.parts[kind])
+        levels, lowest, rotation = _constants(format, scales.shape[3] * format.run, scales.device)
+        return Coding(
+            format.bits, levels, lowest, scales, zeros[0] if zeros else None, rotation, format.compiled_rule
         )
 
-
-def pack_channels(codes: Tensor, bits: int) -> Tensor:
-    """uint8 [..., dim] -> [..., dim * bits / 8].
-
-    Codes are cut into planes whose widths divide a byte, the low bits first: 5 bits are 4 + 1. In a plane
-    of n bytes, byte j holds channels j, j + n, j + 2n..., so that one shift unpacks n neighbours.
-    """
-    planes = []
-    for low_bit, width in _planes(bits):
-        parts = ((codes >> low_bit) & (2**width - 1)).unflatten(-1, (8 // width, -1))
-        planes.append((parts << _shifts(width, codes.device)).sum(-2, dtype=torch.uint8))
-    return torch.cat(planes, dim=-1)
-
-
-def unpack_channels(packed: Tensor, bits: int) -> Tensor:
-    bytes_a_bit = packed.shape[-1] // bits
-    codes = packed.new_zeros(*packed.shape[:-1], 8 * bytes_a_bit)
-    for low_bit, width in _planes(bits):
-        plane = packed.narrow(-1, low_bit * bytes_a_bit, width * bytes_a_bit)[..., None, :]
-        codes |= ((plane >> _shifts(width, packed.device)) & (2**width - 1)).flatten(-2) << low_bit
-    return codes
+    def grid_of(self, kind: int, head: int, channel: int) -> Grid | None:
+        format, token = self.formats[kind], self.held_tokens // 2
+        if isinstance(format, Floats):
+            return float_grid(self, kind, head, format.dtype, 1.0) if format.bits == 8 else None
+        coding, run = self._coding(kind), channel // format.run
+        assert coding is not None
+        zero = 0 if coding.zeros is None else coding.zeros[0, head, token, run].float()
+        levels = coding.scales[0, head, token, run].float() * coding.levels + zero
+        start, stop = run * format.run, (run + 1) * format.run
+        members = f"channels {start} to {stop - 1} of token {self.position_of(token):,}"
+        places = head, token, slice(start, stop)
+        return Grid(members, places, levels.cpu().sort().values, format.bits, coding.rotation)
 
 
-def _planes(bits: int) -> list[tuple[int, int]]:
-    """Each plane's lowest bit, and its width."""
-    return [(bits - bits % (2 * width), width) for width in (8, 4, 2, 1) if bits & width]
-
-
-def _shifts(width: int, device: torch.device) -> Tensor:
-    return torch.arange(0, 8, width, dtype=torch.uint8, device=device)[:, None]
+@cache
+def _constants(format: Coded, dim: int, device: torch.device) -> tuple[Tensor, int | None, Tensor | None]:
+    """The levels, the lowest if they are whole numbers in a row, and the rotation."""
+    with torch.inference_mode(False):
+        levels = format.levels()
+        lowest = int(levels[0]) if (levels == int(levels[0]) + torch.arange(len(levels))).all() else None
+        return levels.to(device), lowest, format.rotation and rotation_matrix(format.rotation, dim, device)
 
 
 def reciprocal(scales: Tensor) -> Tensor:

@@ -70,6 +70,12 @@ class Handle(NamedTuple):
         return keys.to(self.keys.dtype), values.to(self.values.dtype)
 
 
+def without_padding(states: Tensor, real: Tensor | None) -> Tensor:
+    if states.requires_grad:
+        states = states.detach()
+    return states if real is None else torch.where(real[:, None, -states.shape[2] :, None], states, 0.0)
+
+
 def _real_new_tokens(bias: Tensor | None) -> Tensor | None:
     """Which of several new tokens are real: padding is hidden even from itself."""
     if bias is None or bias.shape[2] == 1:
@@ -188,10 +194,7 @@ class FusedLayer(Layer):
             gpu.append_token(self.stored_rows(), keys, values)
             return
         for kind, (buffer, states) in enumerate(((self.key_rows, keys), (self.value_rows, values))):
-            if states.requires_grad:
-                states = states.detach()
-            if real is not None:
-                states = torch.where(real[:, None, -states.shape[2] :, None], states, 0.0)
+            states = without_padding(states, real)
             if self.scales is not None:
                 states = states / self.scales[kind, :, None, None]
             # A GPU is waited for at the prompt only, which as a rule holds the largest numbers.

@@ -21,6 +21,7 @@ from kvlens.caches.formats import (
 )
 from kvlens.errors import InputError
 from kvlens.geometry import Geometry, LayerShape
+from kvlens.kernels.layout import FITTED_LEVELS, MIN_MAX, SYMMETRIC
 
 BLOCK = 32  # neighbouring channels of one token that share a float16 scale
 SMALLEST_ROTATION = 64
@@ -28,6 +29,8 @@ SMALLEST_ROTATION = 64
 
 class Symmetric(Coded):
     """q8_0, q5_0 and q4_0: even levels around zero."""
+
+    compiled_rule = SYMMETRIC
 
     def round(self, runs: Tensor) -> tuple[Tensor, ...]:
         middle = 2 ** (self.bits - 1)
@@ -45,6 +48,7 @@ class MinMax(Coded):
     """q5_1 and q4_1: even levels from a block's minimum to its maximum."""
 
     has_zero = True
+    compiled_rule = MIN_MAX
 
     def round(self, runs: Tensor) -> tuple[Tensor, ...]:
         top, (low, high) = 2**self.bits - 1, runs.aminmax(dim=-1, keepdim=True)
@@ -55,6 +59,7 @@ class MinMax(Coded):
 class NonLinear(Coded):
     """iq4_nl: levels that lie closer together near zero, and a scale that is then fitted to the codes."""
 
+    compiled_rule = FITTED_LEVELS
     LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
     def round(self, runs: Tensor) -> tuple[Tensor, ...]:
@@ -167,8 +172,7 @@ class Llamacpp(EngineBackend):
         return Deployment("llama.cpp", flags if self.rotate else f"{flags} with LLAMA_ATTN_ROT_DISABLE=1")
 
     def notes(self, prompt_ids: Sequence[int] = ()) -> list[str]:
-        caveat = "llama.cpp also reads the prompt through its quantized cache, so its KL can be higher."
-        return [f"{self.deployment().note()} {caveat}"]
+        return [self.deployment().note()]
 
     def formats(self, shape: LayerShape) -> tuple[Format, Format]:
         # llama.cpp rotates keys in the largest blocks that divide a head, and values in the smallest.
