@@ -78,7 +78,7 @@ class Geometry:
             attention_layers=shapes,
             stateful_layers=sum(kind in _STATEFUL for kind in kinds),
             max_positions=getattr(config, "max_position_embeddings", None),
-            latent=bool(getattr(config, "kv_lora_rank", None)),
+            latent=any(getattr(layer, "kv_lora_rank", None) for layer in layer_configs),
         )
 
     def check_sizes(self) -> None:

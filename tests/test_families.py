@@ -15,6 +15,7 @@ from kvlens.caches.layer import our_layers
 from kvlens.engines import EngineStore
 from kvlens.engines.text import encode_prompt
 from kvlens.experiments.compare import compare
+from kvlens.experiments.compare.snippet import python_snippet
 from kvlens.geometry import Geometry
 from kvlens.runs import CompareSettings
 from tests.helpers import decode, generate, runnable
@@ -79,6 +80,8 @@ def test_a_multimodal_model_runs_on_text_and_its_snippet_does_too(wrapped, capsy
     assert tokenizer.decode(ids) == f"user:{prompt}"
     assert run.lanes[0].token_ids == generate(model, torch.tensor([ids]), new_tokens=8)[0, -8:].tolist()
     assert 0 < run.lanes[1].kl_mean < 0.1
+    exec(python_snippet(run, run.lanes[1]), {})
+    assert "bytes in the cache" in capsys.readouterr().out
 
 
 @pytest.mark.real_model

@@ -55,6 +55,13 @@ def test_the_language_model_is_found_inside_a_wrapper(wrapper):
     assert wrapped.parameters > alone.parameters
 
 
+def test_a_wrapper_whose_other_parts_cannot_be_built_gives_its_language_model():
+    odd = {"model_type": "siglip_vision_model", "hidden_size": 100, "num_attention_heads": 7}
+    wrapped = describe_model("wrapped", {"model_type": "llava", "text_config": LLAMA, "vision_config": odd})
+    assert wrapped.parameters == MATRICES + OTHERS
+    assert "NOT in the weights" in wrapped.notes[0]
+
+
 def numbers_held(model, tokens):
     cache = DynamicCache(config=model.config)
     call_model(model, tiny.random_tokens(tokens), cache)

@@ -14,6 +14,7 @@ from components.shell.services import Services
 from kvlens.plan.arithmetic import plan
 from kvlens.plan.model import describe_model
 from kvlens.runs.plan import PlanSettings
+from tests.gguf_models import tiny_gguf
 from tests.pages import Tab
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -49,7 +50,7 @@ def test_settings_are_checked_on_the_server():
         assert cause in shown(False, **changes)
 
 
-def test_a_new_model_waits_for_a_run_and_a_known_one_does_not():
+def test_a_new_model_waits_for_a_run_and_a_known_or_an_uploaded_one_does_not():
     waiting, release = Tab("plan", local=False), threading.Event()
 
     def run(watch):
@@ -59,6 +60,9 @@ def test_a_new_model_waits_for_a_run_and_a_known_one_does_not():
     waiting.services.runner.submit(run)
     assert "Number 1 in the queue" in waiting.enter(model="Llama-2-7B").text("notice")
     assert "Will Mistral" in shown(False, batch="2")
+    uploaded = Tab("plan", local=False).upload("Open a config.json", "config.json", json.dumps(config()))
+    assert "Will config.json fit?" in uploaded.finish().text("summary")
+    assert waiting.visit.job is not None
     release.set()
     assert "Will Llama-2-7B fit?" in waiting.finish().text("summary")
 
@@ -69,6 +73,24 @@ def test_a_refused_config_never_lends_its_name_to_the_plan_before_it():
     tab.upload("Open a config.json", "config.json", "{ not JSON").finish().enter(memory="80GB").finish()
     assert "not valid JSON" in tab.text("notice")
     assert tab.text("summary") + tab.text("working") == ""
+
+
+def test_a_gguf_is_planned_for_llama_cpp_with_its_stored_weights_and_downloaded(tmp_path):
+    tiny_gguf(path := tmp_path / "tiny.gguf", weight_type="q8_0")
+    tab = Tab("plan").enter(model=str(path)).finish()
+    assert "as stored (Q8_0)" in tab.text("summary")
+    document = json.loads(tab.press("Download this plan")["file"]["text"])
+    assert (document["settings"]["runtime"], document["weight_format"]) == ("llama.cpp", "Q8_0")
+    assert "as stored" not in tab.enter(weight_bits=4).text("summary")
+    assert "only the models in its menu" in shown(False, model=str(path))
+
+
+def test_choosing_a_gguf_leaves_compare_only_llama_cpps_types(tmp_path):
+    tiny_gguf(path := tmp_path / "tiny.gguf")
+    tab = Tab("compare")
+    assert tab.order(model=str(path)).settings.caches == ["llamacpp:8", "llamacpp:4"]
+    looks = tab.view.looks(tab.visit)[tab.view.form.fields["lane1_backend"].control]
+    assert [name for name, _ in looks["choices"]] == ["none", "llamacpp"]
 
 
 def test_a_models_name_is_escaped():

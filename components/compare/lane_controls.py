@@ -14,11 +14,14 @@ from kvlens.errors import InputError
 from kvlens.units import counted
 
 from ..shell.form import Values
+from ..shell.menus import is_gguf
 from ..shell.page import Visit
 from ..shell.theme import HTML, live_panel, panel, template
 from ..shell.view import Looks, View
 
 OFF = "none"
+LLAMA_CPP = "llamacpp"  # the one backend that a GGUF model has
+GGUF_LANES = ("llamacpp:8", "llamacpp:4", OFF)
 DEFAULT = "default"  # leaves an option out of the spec, since its default may depend on the width
 _NUMBERS = {"group": "Group", "residual": "Residual", "window": "Window", "sinks": "Sinks"}
 _MENUS = {"axis_key": "Key axis", "axis_value": "Value axis"}
@@ -56,13 +59,17 @@ class LaneControls:
         """Lays out the backend and the width; `lay_out_options` does the rest, under Advanced."""
         self.position, self._view, self._form = position, view, view.form
         offered = _offered_lanes() if view.services.local else offered_backends()
+        self._offered = [OFF, *offered]
+        if is_gguf(view, view.services.models[0].id):
+            first = GGUF_LANES[position - 1]
         self._first = _parts_of(first if first.partition(":")[0] in offered else OFF)
         self._controls: dict[str, Any] = {}
         menu: dict[str, Any] = {"show_label": False, "filterable": False, "min_width": 80}
         with gr.Row(elem_classes="lane-row"):
             panel(HTML.swatch(position), elem_classes="lane-swatch")
-            choices = [OFF, *offered]
-            self._add("backend", gr.Dropdown, f"Lane {position} backend", choices=choices, scale=3, **menu)
+            self._add(
+                "backend", gr.Dropdown, f"Lane {position} backend", choices=self._offered, scale=3, **menu
+            )
             self._add("bits", gr.Dropdown, f"Lane {position} bits", scale=2, **menu)
 
     def lay_out_options(self) -> None:
@@ -94,7 +101,11 @@ class LaneControls:
         return values[self._name("backend")] or OFF
 
     def looks(self, values: Values) -> Looks:
-        return {self._controls[part]: look for part, look in _looks(self.backend(values)).items()}
+        offered = self._offered
+        if is_gguf(self._view, values["model"]):
+            offered = [name for name in offered if name in (OFF, LLAMA_CPP, self.backend(values))]
+        looks = _looks(self.backend(values)) | {"backend": {"choices": [(name, name) for name in offered]}}
+        return {self._controls[part]: look for part, look in looks.items()}
 
     def describe(self, visit: Visit) -> None:
         visit.page.show({self._name("summary"): self._summary(self.backend(visit.values))})
@@ -105,6 +116,9 @@ class LaneControls:
             backend, bits = LANES.get(visit.values[name]), visit.values[self._name("bits")]
             parts = _NO_OPTIONS | {"bits": _nearest_form(backend, bits) if backend else None}
             visit.set({self._name(part): value for part, value in parts.items()})
+        suits_gguf = self.backend(visit.values) in (OFF, LLAMA_CPP)
+        if name == "model" and not suits_gguf and is_gguf(self._view, visit.values[name]):
+            visit.set(self.values_for(GGUF_LANES[self.position - 1]))
 
     def values_for(self, spec: str, calibrated: bool = False) -> Values:
         parts = _parts_of(spec) | {"calibrated": calibrated}

@@ -4,6 +4,7 @@ import gradio as gr
 
 from kvlens.caches import BACKENDS
 from kvlens.engines import memory_need
+from kvlens.engines.llamacpp.files import find_gguf
 from kvlens.errors import InputError
 from kvlens.runs.runtimes import OURS, RUNTIME_NAMES
 from kvlens.units import GIB, MIB, format_bytes
@@ -24,10 +25,18 @@ def model_menu(view: View, label: str = "Model") -> None:
         choices,
         value=services.models[0].id,
         label=label,
-        info="Or type a Hub id or a folder." if services.local else None,
+        info="Or type a Hub id, a folder, a GGUF file or an Ollama model." if services.local else None,
         allow_custom_value=services.local,
     )
     view.form.add("model", menu, read=services.allowed_model)
+
+
+def is_gguf(view: View, typed: object) -> bool:
+    """Whether a model menu's value is a GGUF model that this visitor may choose."""
+    try:
+        return find_gguf(view.services.allowed_model(str(typed or ""))) is not None
+    except InputError:
+        return False
 
 
 def usual_specs() -> list[tuple[str, str]]:

@@ -11,15 +11,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import AutoModelForMultimodalLM
 from transformers.cache_utils import Cache
 
 from kvlens.caches import CacheSpec, check_cache, make_cache
 from kvlens.caches.backend import Workload
 from kvlens.caches.build import fill_layer, make_exact_cache
 from kvlens.caches.cached_prefill import read_through
-from kvlens.caches.feeding import call_model, chunks_as_decoded
+from kvlens.caches.feeding import call_model, chunks_as_decoded, rope_switch
 from kvlens.caches.layer import our_layers
 from kvlens.caches.together import Together
+from kvlens.engines import hub
 from kvlens.engines.devices import hardware_name, installed_versions, synchronize
 from kvlens.engines.protocol import ModelEngine, Prefill
 from kvlens.engines.weights import for_few_tokens
@@ -90,7 +92,7 @@ class TransformersEngine(ModelEngine):
 
     @contextmanager
     def watching_layers(self, watch: Watch, progress: Progress) -> Iterator[None]:
-        """Gives Stop its chance before each of the language model's layers."""
+        """Before each of the language model's layers."""
         stacks = (
             module for module in self.model.get_decoder().modules() if isinstance(module, nn.ModuleList)
         )
@@ -98,6 +100,9 @@ class TransformersEngine(ModelEngine):
             for layer in next(stacks, []):
                 hooks.enter_context(layer.register_forward_pre_hook(lambda *_: watch(progress)))
             yield
+
+    def can_read_in_parts(self, first: int, whole: int) -> bool:
+        return not first <= rope_switch(self.model) < whole
 
     def check_cache(self, spec: CacheSpec, workload: Workload) -> None:
         check_cache(spec, self.geometry, workload, self.model)
@@ -211,6 +216,7 @@ class TransformersEngine(ModelEngine):
             engine=self.name,
             engine_note=self.note,
             kl_floor=self.kl_floor,
+            multimodal=hub.auto_class(self.model.config) is AutoModelForMultimodalLM,
             weight_bytes=self.weight_bytes,
             versions=installed_versions(),
         )

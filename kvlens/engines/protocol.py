@@ -3,6 +3,7 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
@@ -16,7 +17,7 @@ from kvlens.caches.backend import Workload
 from kvlens.caches.feeding import steps_until_flush
 from kvlens.caches.size import Usage
 from kvlens.geometry import Geometry
-from kvlens.runs import Environment, Watch, ignore
+from kvlens.runs import Environment, Progress, Watch, ignore
 
 
 @dataclass(frozen=True)
@@ -128,6 +129,14 @@ class ModelEngine(Engine, Protocol):
     @abstractmethod
     def logits_as_decoded(self, tokens: Tensor, cache: Cache, watch: Watch = ignore) -> Iterator[Tensor]:
         """tokens [count] -> the logits that stepping would give, a pass at a time [some, vocabulary]."""
+
+    @abstractmethod
+    def watching_layers(self, watch: Watch, progress: Progress) -> AbstractContextManager[None]:
+        """While it lasts, `feed` gives Stop its chance."""
+
+    def can_read_in_parts(self, first: int, whole: int) -> bool:
+        """Whether feeding the rest to a prefill of the `first` tokens is as good as one of the `whole`."""
+        return True
 
     @abstractmethod
     def forget_prefill(self) -> None:

@@ -8,8 +8,7 @@ import torch
 from transformers.cache_utils import Cache
 
 from kvlens.caches import CacheSpec
-from kvlens.caches.feeding import rope_switch
-from kvlens.engines import ModelEngine, Prefill, TransformersEngine
+from kvlens.engines import ModelEngine, Prefill
 from kvlens.engines.chat import ChatFormat
 from kvlens.measure.outcomes import PATIENCE, Reply
 from kvlens.measure.samples import Sample
@@ -20,7 +19,7 @@ from kvlens.runs import Progress, Watch
 class Reader:
     """Keeps the last shared beginning, so that the samples behind it cost one prefill of it."""
 
-    def __init__(self, engine: TransformersEngine) -> None:
+    def __init__(self, engine: ModelEngine) -> None:
         self._engine = engine
         self._beginning: Prefill | None = None
         self._read_beginnings: dict[CacheSpec, Prefill] = {}
@@ -53,7 +52,7 @@ class Reader:
         return cache
 
     def _can_share(self, shared: int, length: int) -> bool:
-        return bool(shared) and not shared <= rope_switch(self._engine.model) < length
+        return bool(shared) and self._engine.can_read_in_parts(shared, length)
 
     def at_last_turn(self, sample: Sample, most: int, watch: Watch) -> Sample:
         """With the reference's replies to the turns before the last written into its history."""
@@ -97,7 +96,7 @@ def as_reply(engine: ModelEngine, token_ids: Sequence[int]) -> Reply:
 
 
 def free_reply(
-    engine: TransformersEngine,
+    engine: ModelEngine,
     own: Reference,
     spec: CacheSpec,
     scores: Scores,
@@ -119,7 +118,7 @@ def free_reply(
 
 
 def _write_on(
-    engine: TransformersEngine, cache: Cache, token: int, written: Sequence[int], most: int, watch: Watch
+    engine: ModelEngine, cache: Cache, token: int, written: Sequence[int], most: int, watch: Watch
 ) -> Reply:
     """`token` is the last before the new ones, and the only one that the cache has not seen."""
     token_ids, stop_tokens = list(written), engine.stop_tokens

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Self
 
-from kvlens.engines import TransformersEngine
+from kvlens.engines import ModelEngine
 from kvlens.engines.chat import ChatFormat, shared_length
 from kvlens.errors import InputError
 from kvlens.inputs.conversation import Conversation
@@ -48,7 +48,7 @@ class Wanted:
 
 
 def choose_samples(
-    engine: TransformersEngine, prompts: Sequence[Prompt], wanted: Wanted, watch: Watch
+    engine: ModelEngine, prompts: Sequence[Prompt], wanted: Wanted, watch: Watch
 ) -> tuple[list[Sample], list[str]]:
     """The samples, with those that share a beginning together, and notes on whatever was done or left out."""
     chat, done = ChatFormat(engine.tokenizer), Counter[str]()
@@ -86,7 +86,7 @@ def _verb(count: int) -> str:
     return "was" if count == 1 else "were"
 
 
-def _sample(engine: TransformersEngine, chat: ChatFormat, whole: Conversation, wanted: Wanted) -> Sample:
+def _sample(engine: ModelEngine, chat: ChatFormat, whole: Conversation, wanted: Wanted) -> Sample:
     """Raises InputError with the reason for leaving it out."""
     conversation, given = whole.before_reply()
     room = engine.geometry.max_positions or 2**24

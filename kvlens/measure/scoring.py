@@ -11,9 +11,7 @@ from transformers.cache_utils import Cache
 
 from kvlens.caches import CacheSpec, parse_spec
 from kvlens.caches.backend import Workload
-from kvlens.caches.layer import our_layers
-from kvlens.caches.size import attention_bytes
-from kvlens.engines import Prefill, TransformersEngine
+from kvlens.engines import ModelEngine, Prefill
 from kvlens.errors import InputError
 from kvlens.measure.divergence import kl_divergence, log_probabilities
 from kvlens.runs import Watch, ignore
@@ -54,7 +52,7 @@ class Scores:
 
 
 def read_reference(
-    engine: TransformersEngine,
+    engine: ModelEngine,
     token_ids: Sequence[int],
     prefix: int,
     watch: Watch = ignore,
@@ -79,12 +77,12 @@ def read_reference(
         targets,
         log_probs,
         torch.from_numpy(log_probs.numpy().argmax(-1)),
-        attention_bytes(cache),
+        _attention_bytes(engine, cache),
     )
 
 
 def score(
-    engine: TransformersEngine,
+    engine: ModelEngine,
     reference: Reference,
     spec: CacheSpec,
     watch: Watch = ignore,
@@ -103,7 +101,7 @@ def score(
             log_prob[rows] = block.gather(1, reference.targets[rows, None])[:, 0].numpy()
             agrees[rows] = block.numpy().argmax(-1) == reference.likeliest[rows].numpy()
             reading += len(block) * read_codes
-        held = attention_bytes(cache)
+        held = _attention_bytes(engine, cache)
     return Scores(
         kl=kl,
         log_prob=log_prob,
@@ -116,18 +114,23 @@ def score(
 
 
 def after_prompt(
-    engine: TransformersEngine, reference: Reference, spec: CacheSpec, read: Cache | None, watch: Watch
+    engine: ModelEngine, reference: Reference, spec: CacheSpec, read: Cache | None, watch: Watch
 ) -> Cache:
     return engine.fill_cache(spec, reference.prefill, watch) if read is None else engine.copy_cache(read)
 
 
+def _attention_bytes(engine: ModelEngine, cache: Cache) -> int:
+    usage = engine.usage(cache)
+    return usage.cache_bytes - usage.state_bytes
+
+
 def _distributions(
-    engine: TransformersEngine, fed: Tensor, cache: Cache, watch: Watch
+    engine: ModelEngine, fed: Tensor, cache: Cache, watch: Watch
 ) -> Iterator[tuple[slice, Tensor, bool]]:
     """Some rows, their log-probabilities, and whether the cache held codes when they were computed."""
     passes, done = engine.logits_as_decoded(fed, cache, watch), 0
     while done < len(fed):
-        read_codes = any(layer.quantized_tokens for layer in our_layers(cache))
+        read_codes = engine.usage(cache).quantized_tokens > 0
         for block in next(passes).cpu().split(ROWS_AT_A_TIME):
             yield slice(done, done + len(block)), log_probabilities(block), read_codes
             done += len(block)

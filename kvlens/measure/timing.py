@@ -12,7 +12,7 @@ from transformers.cache_utils import Cache
 from kvlens.caches import CacheSpec
 from kvlens.caches.feeding import steps_until_flush
 from kvlens.caches.layer import our_layers
-from kvlens.engines import Prefill, TransformersEngine
+from kvlens.engines import ModelEngine, Prefill
 from kvlens.engines.devices import synchronize
 from kvlens.libraries import collector_paused
 from kvlens.runs import Progress, Watch
@@ -38,7 +38,7 @@ class Timing:
         return 1 / (self.step_seconds or self.flush_seconds or 0.0)
 
 
-def time_decoding(engine: TransformersEngine, spec: CacheSpec, prefill: Prefill, watch: Watch) -> Timing:
+def time_decoding(engine: ModelEngine, spec: CacheSpec, prefill: Prefill, watch: Watch) -> Timing:
     """A few steps would miss the flush or be ruled by it. So some plain steps and one flush are timed,
     and the tokens between them go in untimed passes."""
     progress, length = Progress(f"Timing {spec}"), len(prefill.token_ids)
@@ -72,7 +72,7 @@ def time_decoding(engine: TransformersEngine, spec: CacheSpec, prefill: Prefill,
     return Timing(fmean(plain) if plain else None, fmean(flushes) if flushes else None, period, left_out)
 
 
-def _time_step(engine: TransformersEngine, token: Tensor, cache: Cache) -> float:
+def _time_step(engine: ModelEngine, token: Tensor, cache: Cache) -> float:
     with collector_paused():
         synchronize(engine.device)
         started = time.perf_counter()

@@ -41,6 +41,13 @@ def shipped_geometries() -> list[ShippedGeometry]:
     return found
 
 
+def is_shipped(model: str) -> bool:
+    """A file or a folder of the same name comes first."""
+    model = model.strip()
+    is_known = any(geometry.answers_to(model) for geometry in shipped_geometries())
+    return is_known and not Path(model).exists()
+
+
 def find_document(model: str) -> tuple[str, dict[str, Any]]:
     """The model's name, and what its config.json holds."""
     model = model.strip()

@@ -16,7 +16,7 @@ from kvlens.engines.llamacpp.header import is_gguf
 from kvlens.errors import InputError, first_line
 from kvlens.geometry import Geometry, UnknownCache
 from kvlens.inputs.textfiles import read_json_object
-from kvlens.plan.configs import build_config, find_document, shipped_geometries
+from kvlens.plan.configs import build_config, find_document, is_shipped
 from kvlens.plan.facts import ModelFacts, StoredWeights, layer_notes, unknown_cache
 from kvlens.plan.gguf import describe_gguf
 from kvlens.plan.quantized import quantization_of, stored_weights
@@ -34,7 +34,7 @@ def find_model(model: str) -> ModelFacts:
     if gguf := find_gguf(model):
         return describe_gguf(gguf)
     name, document = find_document(model)
-    if any(document == shipped.config for shipped in shipped_geometries()):
+    if is_shipped(model):
         return describe_model(name, document)
     return contained(name, describe_model, name, document)
 
@@ -57,17 +57,30 @@ def describe_model(name: str, document: dict[str, Any]) -> ModelFacts:
     config._attn_implementation = "eager"
     try:
         geometry, streams, state, notes = _describe_cache(config)
-        # A server loads the parts for images and sound too.
-        whole = transformers.AutoModelForMultimodalLM if hub.is_multimodal(config) else None
-        model = hub.empty_model(config, whole)
+        model, of_parts = _whole_model(config)
     except InputError:
         raise
     except Exception as error:  # each architecture has its own ways to object
         reason = ("unknown value " if isinstance(error, KeyError) else "") + first_line(error)
         raise InputError(f"No model can be built from {name} ({reason}). Check the config.") from error
     stored = stored_weights(model, document) if quantization_of(document) else None
-    notes = [*_config_notes(config, document, stored), *notes]
+    notes = [*_config_notes(config, document, stored), *of_parts, *notes]
     return ModelFacts(name, geometry, model.num_parameters(), state, tuple(notes), stored, tuple(streams))
+
+
+def _whole_model(config: Any) -> tuple[Any, list[str]]:
+    """A server loads a multimodal model's parts for images and sound too. Returns a note on them."""
+    text = config.get_text_config(decoder=True)
+    if text is config or not hub.is_multimodal(config):
+        return hub.empty_model(config), []
+    try:
+        whole = hub.empty_model(config, transformers.AutoModelForMultimodalLM)
+    except Exception as error:  # some need a library of their own
+        if type(text) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise
+        reason = first_line(error).partition(". ")[0]
+        return hub.empty_model(text), [f"Its parts for images or sound are NOT in the weights ({reason})."]
+    return whole, ["The weights include its parts for images or sound, whose tokens count in the context."]
 
 
 def _describe_cache(config: Any) -> tuple[Geometry, list[Stream], dict[int, int], list[str]]:
@@ -129,8 +142,6 @@ def _config_notes(config: Any, document: dict[str, Any], stored: StoredWeights |
             notes.append(
                 f"The config leaves sizes out, so transformers' defaults stand in: {', '.join(assumed)}."
             )
-    elif hub.is_multimodal(config):
-        notes.append("The weights include its parts for images or sound, whose tokens count in the context.")
     if stored:
         notes.append(f"The checkpoint is stored as {stored.format}. Its size is estimated from its config.")
     elif quantization_of(document):

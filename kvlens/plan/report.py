@@ -72,7 +72,7 @@ def table(plan: Plan) -> tuple[list[str], list[list[str]]]:
     headers = ["Cache", "Fits", "Cache size"]
     headers += [f"Longest context at batch {plan.settings.batch:,}"]
     headers += [f"Largest batch at {_count(plan.settings.tokens, 'token')}"]
-    headers += ["With weights", "Bits per value", "Against 16-bit"]
+    headers += ["With weights", "Bits per number", "Against 16-bit"]
     rows = [
         [
             short_spec(result.cache),

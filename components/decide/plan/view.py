@@ -1,5 +1,6 @@
 """The Plan view: will it fit? It is worked out again whenever a control changes."""
 
+import json
 from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any
@@ -7,26 +8,28 @@ from typing import Any
 import gradio as gr
 
 from kvlens.errors import InputError
-from kvlens.inputs.textfiles import read_json_object
+from kvlens.plan import report
 from kvlens.plan.arithmetic import plan, usual_caches
-from kvlens.plan.configs import shipped_geometries
-from kvlens.plan.model import ModelFacts, describe_model, find_model
+from kvlens.plan.configs import is_shipped, shipped_geometries
+from kvlens.plan.model import ModelFacts, describe_upload, find_model
 from kvlens.report.labels import LANE_COLOURS
+from kvlens.runner import Runner
 from kvlens.runs import Progress, Run, Watch
 from kvlens.runs.plan import DEFAULT_CACHES, DEFAULT_MODEL, ITEMSIZES, WEIGHT_BITS, Plan, PlanSettings
 from kvlens.runs.runtimes import RUNTIME_NAMES
 
-from ...shell import charts, notices
+from ...shell import charts, limits, notices
 from ...shell.form import Values
-from ...shell.menus import cache_menu, runtime_menu
+from ...shell.menus import cache_menu, is_gguf, runtime_menu
 from ...shell.page import Frame, Visit
 from ...shell.services import Services
 from ...shell.theme import live_panel, panel
 from ...shell.uploads import Upload, name_in
-from ...shell.view import Looks, View
+from ...shell.view import Looks, Reply, View
 from . import markup as views
 
 UPLOADED = "uploaded config"  # with its space, it can be no Hub id
+AS_STORED = "stored"
 MAX_CACHES = len(LANE_COLOURS) + 1
 _NO_PLAN = {"plan-summary": "", "plan-charts": "[]", "plan-working": ""}
 
@@ -42,6 +45,8 @@ class PlanView(View):
             model.name: model.id for model in services.models
         }
         self._known = {DEFAULT_MODEL: find_model(DEFAULT_MODEL)}  # the menu's models, shared by all visitors
+        # What is read in a process of its own need not wait for anyone's run, nor hold one up.
+        self._readers = Runner(limits.PUBLIC_QUEUE)
         with gr.Row(elem_id="plan", elem_classes="workbench"):
             with gr.Column(elem_id="plan-controls", elem_classes="controls", min_width=0):
                 self._lay_out_controls()
@@ -54,7 +59,7 @@ class PlanView(View):
             list(self._menu.items()),
             value=DEFAULT_MODEL,
             label="Model to plan for",
-            info="Or type a Hub id, a folder or a file." if local else None,
+            info="Or type a Hub id, a folder, a config, a GGUF or an Ollama model." if local else None,
             allow_custom_value=local,
         )
         form.add("model", self._model, read=self._allowed, open_ended=True)
@@ -75,8 +80,9 @@ class PlanView(View):
         panel('<p class="aside">Memory and reserve are those of one device.</p>')
         narrow: dict[str, Any] = {"filterable": False, "min_width": 60}
         with gr.Row():
-            widths = [(f"{bits} bits", bits) for bits in WEIGHT_BITS]
-            form.add("weight_bits", gr.Dropdown(widths, value=16, label="Weights", **narrow))
+            widths: list[Any] = [("As stored", AS_STORED), *((f"{bits} bits", bits) for bits in WEIGHT_BITS)]
+            weights = gr.Dropdown(widths, value=AS_STORED, label="Weights", **narrow)
+            form.add("weight_bits", weights, read=lambda bits: None if bits == AS_STORED else bits)
             form.add("dtype", gr.Dropdown(list(ITEMSIZES), label="Compute dtype", **narrow))
         with gr.Column(elem_classes="action-bar", min_width=0):
             self.line("notice")
@@ -87,7 +93,9 @@ class PlanView(View):
         live_panel("plan-summary", first["plan-summary"])
         charts.chart_row("plan-charts", views.CHARTS, first["plan-charts"])
         live_panel("plan-working", first["plan-working"])
-        self.lay_out_link_button()
+        with gr.Row():
+            self.button("Download this plan", self._download, size="md", min_width=130)
+            self.lay_out_link_button()
         self.lay_out_link()
 
     def _allowed(self, typed: str) -> str:
@@ -107,7 +115,9 @@ class PlanView(View):
         }
 
     def follow(self, visit: Visit, name: str) -> None:
-        """Another runtime has other caches."""
+        """Another runtime has other caches, and a GGUF's is llama.cpp unless it is Ollama."""
+        if name == "model" and visit.values["runtime"] != "Ollama" and is_gguf(self, visit.values[name]):
+            visit.set({"runtime": "llama.cpp", "caches": usual_caches("llama.cpp")})
         if name == "runtime":
             runtime = visit.values["runtime"]
             caches = usual_caches(runtime) if runtime in RUNTIME_NAMES else list(DEFAULT_CACHES)
@@ -141,6 +151,14 @@ class PlanView(View):
                 visit.page.show(_draw(plan(model, self._settings(visit.values), leave_out_refused=True)))
                 self.show(visit, notice="")
 
+    def _download(self, visit: Visit) -> Reply:
+        with self.refusing(visit, "file-notice"):
+            if (model := self._chosen_model(visit)) is None:
+                raise InputError("The model is still being read. Try again in a moment.")
+            made = plan(model, self._settings(visit.values), leave_out_refused=True)
+            return {"file": {"name": "kvlens-plan.json", "text": json.dumps(report.document(made), indent=1)}}
+        return None
+
     def ended(self, visit: Visit) -> None:
         if visit.drawn and visit.drawn.error:
             visit.notes["found"].append(InputError(visit.drawn.error))
@@ -163,8 +181,10 @@ class PlanView(View):
         if name in self._known:
             return self._known[name]
         if not found and visit.job is None:
-            describe = partial(_describe_upload, upload) if upload else partial(find_model, name)
-            visit.job = self.services.runner.submit(partial(_reading, describe, found))
+            describe = partial(upload.read, describe_upload) if upload else partial(find_model, name)
+            # Building a model here, even an empty one, changes global settings of torch that a run relies on.
+            runner = self.services.runner if not upload and is_shipped(name) else self._readers
+            visit.job = runner.submit(partial(_reading, describe, found))
         if found and isinstance(found[0], InputError):
             raise InputError(str(found[0]))
         if found and name in self._menu.values():
@@ -172,14 +192,9 @@ class PlanView(View):
         return next(iter(found), None)
 
 
-def _describe_upload(upload: Upload) -> ModelFacts:
-    return describe_model(upload.name, upload.read(read_json_object))
-
-
 def _reading(
     describe: Callable[[], ModelFacts], found: list[ModelFacts | InputError], watch: Watch
 ) -> Generator[Run, None, None]:
-    """Building a model, even an empty one, changes global settings of torch that a run relies on."""
     watch(Progress("Reading the model's config"))
     found.append(describe())
     yield from ()  # the result is not a run

@@ -11,10 +11,8 @@ from transformers.cache_utils import Cache
 from kvlens.caches import CacheSpec
 from kvlens.engines.llamacpp.process import Process
 from kvlens.runs import Progress, Watch
-from kvlens.units import round_up
 
 TOKENS_A_PASS = 512  # llama.cpp's own default
-_CAPACITY_STEP = 256  # llama.cpp rounds up to it
 _NAMES = count()
 
 
@@ -29,19 +27,19 @@ F16 = Format(("f16", "f16"))
 class Context(Cache):
     """One sequence. It has no layers here: llama.cpp holds them."""
 
-    def __init__(self, process: Process, spec: CacheSpec, form: Format, capacity: int) -> None:
+    def __init__(self, process: Process, spec: CacheSpec, form: Format, room: int) -> None:
         super().__init__(layers=[])
         self._process, self.spec, self.format, self.tokens = process, spec, form, 0
-        self._open(capacity)
+        self._open(room)
 
-    def _open(self, capacity: int) -> None:
-        self._name, self._capacity = next(_NAMES), round_up(capacity, _CAPACITY_STEP)
+    def _open(self, room: int) -> None:
+        self._name, self.room = next(_NAMES), room
         self._close = weakref.finalize(self, self._process.close, self._name)
         self._close.atexit = False
-        self._process.ask("open", self._name, *self.format, self._capacity, torch.get_num_threads())
+        self._process.ask("open", self._name, *self.format, self.room, torch.get_num_threads())
 
-    def copy(self, capacity: int = 0) -> "Context":
-        other = Context(self._process, self.spec, self.format, max(capacity, self._capacity))
+    def copy(self, room: int = 0) -> "Context":
+        other = Context(self._process, self.spec, self.format, max(room, self.room))
         self._process.ask("copy", self._name, other._name)
         other.tokens = self.tokens
         return other
@@ -60,16 +58,16 @@ class Context(Cache):
         self, tokens: list[int], rows: int = 1, watching: tuple[Watch, Progress] | None = None
     ) -> Tensor:
         """At most a pass of tokens -> the logits after each of the last few [rows, vocabulary]."""
-        if self.tokens + len(tokens) > self._capacity:
+        if self.tokens + len(tokens) > self.room:
             self._grow(2 * (self.tokens + len(tokens)))
         request: tuple[Any, ...] = ("decode", self._name, tokens, rows)
         logits = self._process.ask_watching(*watching, *request) if watching else self._process.ask(*request)
         self.tokens += len(tokens)
         return torch.frombuffer(logits, dtype=torch.float32).view(rows, -1)
 
-    def _grow(self, capacity: int) -> None:
+    def _grow(self, room: int) -> None:
         """A context's size is fixed, so the cache moves to a larger one."""
         old, close_old = self._name, self._close
-        self._open(capacity)
+        self._open(room)
         self._process.ask("copy", old, self._name)
         close_old()

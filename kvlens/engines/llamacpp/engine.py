@@ -3,6 +3,7 @@
 import hashlib
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -75,6 +76,7 @@ class LlamaCppEngine(ModelEngine):
         self._stop_tokens: set[int] = vocabulary["stops"]
         self._last_prefill: Prefill | None = None
         self._positions = 0  # that a new context has room for
+        self._watching: tuple[Watch, Progress] | None = None
         self._tried: set[Format] = set()
 
     def check_cache(self, spec: CacheSpec, workload: Workload) -> None:
@@ -93,7 +95,7 @@ class LlamaCppEngine(ModelEngine):
 
     def prefill(self, token_ids: list[int], watch: Watch = ignore) -> Prefill:
         last = self._last_prefill
-        if last is not None and last.token_ids == tuple(token_ids) and _is_held(last.cache):
+        if last and last.token_ids == tuple(token_ids) and _is_held(last.cache, self._room(len(token_ids))):
             return replace(last, reused=True)
         self._last_prefill = last = None
         self._last_prefill = self.read_through(FULL, token_ids, watch)
@@ -103,13 +105,17 @@ class LlamaCppEngine(ModelEngine):
         self._last_prefill = None
 
     def read_through(self, spec: CacheSpec, token_ids: list[int], watch: Watch = ignore) -> Prefill:
-        room = max(self._positions, len(token_ids) + SCORED_A_PASS)
+        room = self._room(len(token_ids))
         context, started = Context(self._process, spec, _format_of(spec), room), time.perf_counter()
         stage = f"Reading the prompt ({len(token_ids):,} tokens)" + f" through {spec}" * (spec != FULL)
         for start in range(0, len(token_ids), TOKENS_A_PASS):
             progress = Progress(stage, start / len(token_ids))
             logits = context.decode(token_ids[start : start + TOKENS_A_PASS], watching=(watch, progress))
         return Prefill(tuple(token_ids), logits[0], context, time.perf_counter() - started)
+
+    def _room(self, tokens: int) -> int:
+        """The same in every lane: llama.cpp chooses LongRoPE's frequencies by a context's size."""
+        return max(self._positions, tokens + SCORED_A_PASS)
 
     def fill_cache(self, spec: CacheSpec, prefill: Prefill, watch: Watch = ignore) -> Cache:
         """llama.cpp cannot turn one type into another: each cache reads the prompt itself."""
@@ -122,7 +128,17 @@ class LlamaCppEngine(ModelEngine):
 
     def feed(self, tokens: Tensor, cache: Cache) -> Tensor:
         (row,) = tokens
-        return [cast(Context, cache).decode(part.tolist()) for part in row.split(TOKENS_A_PASS)][-1]
+        for part in row.split(TOKENS_A_PASS):
+            logits = cast(Context, cache).decode(part.tolist(), watching=self._watching)
+        return logits
+
+    @contextmanager
+    def watching_layers(self, watch: Watch, progress: Progress) -> Iterator[None]:
+        self._watching = watch, progress
+        try:
+            yield
+        finally:
+            self._watching = None
 
     def logits_as_decoded(self, tokens: Tensor, cache: Cache, watch: Watch = ignore) -> Iterator[Tensor]:
         for start in range(0, len(tokens), SCORED_A_PASS):
@@ -191,9 +207,9 @@ def _format_of(spec: CacheSpec) -> Format:
     return Format(types, getattr(spec.backend, "rotate", True))
 
 
-def _is_held(cache: Cache) -> bool:
-    """Not if llama.cpp has stopped since."""
+def _is_held(cache: Cache, room: int) -> bool:
+    """With that room, and not lost when llama.cpp last stopped."""
     try:
-        return cast(Context, cache).state_bytes() > 0
+        return cast(Context, cache).room == room and cast(Context, cache).state_bytes() > 0
     except LlamaCppError:
         return False

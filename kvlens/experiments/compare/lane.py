@@ -93,9 +93,10 @@ class LiveLane:
         """With a cache that holds that prompt."""
         if engine is not self.engine:
             self.engine, self._description["runtime"] = engine, engine.name
-        self._notes = notes(self.spec, engine.geometry, prompt_ids) + _unlike_its_engine(
-            self.spec, self._prefill
-        )
+        self._notes = notes(self.spec, engine.geometry, prompt_ids)
+        self._notes += _unlike_its_engine(self.spec, self._prefill)
+        if (deployed := self.spec.backend.deployment()) and deployed.runtime == engine.name == "llama.cpp":
+            self._notes = [f"This is llama.cpp's own cache: `{deployed.flags}`."]
         self.cache = Shortcut(cache, engine.takes_shortcuts)
         self._measure_cache(None)
 

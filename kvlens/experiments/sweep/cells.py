@@ -15,7 +15,7 @@ from pydantic import Field, ValidationError
 import kvlens
 from kvlens.caches import parse_spec
 from kvlens.caches.scales import load_calibration
-from kvlens.engines import TransformersEngine
+from kvlens.engines import ModelEngine
 from kvlens.errors import InputError
 from kvlens.inputs.textfiles import check_writable, expanded, read_json_object, write_atomically
 from kvlens.runs import Watch
@@ -28,7 +28,7 @@ _MEASURING_CODE = (
     *(f"{package}/**/*.py" for package in ("caches", "kernels", "engines", "measure")),
     *("geometry.py", "experiments/sweep/size.py", "experiments/sweep/worker.py"),
 )
-_IDENTITIES: WeakKeyDictionary[TransformersEngine, str] = WeakKeyDictionary()
+_IDENTITIES: WeakKeyDictionary[ModelEngine, str] = WeakKeyDictionary()
 _Result = TypeVar("_Result", bound=Record)
 
 
@@ -100,7 +100,7 @@ def _source_of(backend: type) -> str:
         return secrets.token_hex()
 
 
-def engine_identity(engine: TransformersEngine, watch: Watch) -> str:
+def engine_identity(engine: ModelEngine, watch: Watch) -> str:
     """Every weight, the configuration, the arithmetic, the libraries and our code; not the name."""
     if engine not in _IDENTITIES:
         where = engine.environment()

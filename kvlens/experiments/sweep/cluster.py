@@ -8,7 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from kvlens.engines import hub, load_engine
+from kvlens.engines import EngineStore, hub
+from kvlens.engines.llamacpp.files import find_gguf
 from kvlens.errors import InputError, first_line
 from kvlens.experiments.sweep.cells import Cell
 from kvlens.experiments.sweep.worker import CellOrder, Failure, Schedule, Worker
@@ -29,17 +30,19 @@ def _on_worker(model: tuple[str, str, str], method: str, argument: Any) -> tuple
     """The worker's address, and what one of `Worker`'s methods returns."""
     from distributed import get_worker
 
-    folder = hub.local_folder(model[0])  # it may have been saved again since the last sweep
-    key = model, frozenset((path, path.stat().st_mtime_ns) for path in _model_files(folder))
+    # It may have been saved again since the last sweep.
+    key = model, frozenset((path, path.stat().st_mtime_ns) for path in _model_files(model[0]))
     with _ONE_AT_A_TIME:
         if key not in _workers:
             _workers.clear()
-            _workers[key] = Worker(load_engine(*model), ignore)
+            _workers[key] = Worker(EngineStore().get_any(*model), ignore)
         return get_worker().address, getattr(_workers[key], method)(argument)
 
 
-def _model_files(folder: Path | None) -> list[Path]:
-    patterns = ("*.safetensors", "*.bin", "config.json", "tokenizer*")
+def _model_files(model: str) -> list[Path]:
+    if gguf := find_gguf(model):
+        return [] if gguf.repository else [path for path in gguf.download() if path.exists()]
+    folder, patterns = hub.local_folder(model), ("*.safetensors", "*.bin", "config.json", "tokenizer*")
     return [path for pattern in patterns for path in folder.glob(pattern)] if folder else []
 
 
@@ -54,8 +57,8 @@ class Cluster:
                 'A scheduler needs Dask, which is not installed. Run pip install "dask[distributed]".'
             ) from error
         self._dask, self._watch = distributed, watch
-        folder = expanded(settings.model)  # a worker has another working directory
-        model = str(folder.absolute()) if folder.is_dir() else settings.model
+        path = expanded(settings.model)  # a worker has another working directory
+        model = str(path.absolute()) if path.exists() else settings.model
         self._model = model, settings.device, settings.engine
         self._timer: str | None = None  # the worker that times all caches
         if not (address := (settings.scheduler or "").strip()):  # Dask would start a cluster of its own

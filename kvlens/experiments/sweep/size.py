@@ -12,13 +12,13 @@ from transformers.cache_utils import Cache
 
 from kvlens.caches import CacheSpec, cache_bytes
 from kvlens.caches.window import WindowedLayer
-from kvlens.engines import TransformersEngine
+from kvlens.engines import ModelEngine
 from kvlens.runs import Progress, Watch
 
 
 @torch.no_grad()
 def mean_size(
-    engine: TransformersEngine, spec: CacheSpec, prefix: int, scored: int, watch: Watch
+    engine: ModelEngine, spec: CacheSpec, prefix: int, scored: int, watch: Watch
 ) -> tuple[int, float]:
     """Bytes, and bits per value. Sizes do not depend on the numbers, so one layer of each kind is stepped."""
     shapes = engine.geometry.attention_layers

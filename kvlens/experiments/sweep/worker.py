@@ -10,7 +10,7 @@ import numpy as np
 from transformers.cache_utils import Cache
 
 from kvlens.caches import CacheSpec, parse_spec, predict_bytes
-from kvlens.engines import TransformersEngine
+from kvlens.engines import ModelEngine
 from kvlens.engines.devices import available_bytes
 from kvlens.errors import InputError, first_line
 from kvlens.experiments.sweep.cells import Cell, digest, engine_identity, spec_identity
@@ -85,7 +85,7 @@ class _References(NamedTuple):
 
 
 class Worker:
-    def __init__(self, engine: TransformersEngine, watch: Watch) -> None:
+    def __init__(self, engine: ModelEngine, watch: Watch) -> None:
         self._engine, self._watch = engine, watch
         self._environment = where = engine.environment()
         self._hardware = f"{where.hardware} ({where.threads} threads, {where.dtype}, {where.engine} engine)"
@@ -181,7 +181,7 @@ class Worker:
 
     def _read_through(self, spec: CacheSpec, sample: Sample, reference: Reference) -> Cache | None:
         """None where filling the cache from the reference's pass is what its engine does."""
-        if not (spec.backend.reads_prompt_through_cache and self._engine.prefills_exactly):
+        if not spec.backend.reads_prompt_through_cache:
             return None
         return self._reader.read_through(spec, reference.prefill.token_ids, sample.shared, self._watch)
 
