@@ -19,7 +19,7 @@ from kvlens.errors import InputError
 from kvlens.inputs.promptsets import read_prompts
 from kvlens.kinds import KINDS
 from kvlens.lessons.files import read_lesson
-from kvlens.lessons.report import handout, lesson_report
+from kvlens.lessons.report import handout
 from kvlens.lessons.running import recorded_run
 from kvlens.lessons.shelf import shelf_of
 from kvlens.report import markup
@@ -155,7 +155,7 @@ def test_lessons(tmp_path):
         found = shelf_of([path])
         if found.faults:
             raise InputError(found.faults[0])
-        handout(found.lessons[0], lesson_report(found.lessons[0], run, 0))
+        handout(found.lessons[0], run, 0)
 
     for lesson in shipped:
         run, text = recorded_run(lesson), lesson.file.read_text(encoding="utf-8")

@@ -315,9 +315,9 @@ def test_a_teacher_checks_and_records_a_folder(cli, tmp_path, tiny_folder, monke
 
 def test_a_handout_has_the_whole_lesson():
     each = lesson("bits")
-    page = markup.body(handout(each, lesson_report(each, recorded_run(each), 0)), "")
+    page = markup.body(handout(each, recorded_run(each), 0), "")
     parts = ["To quantize a number", "How do honey bees survive", each.question, "You predicted: 8 bits"]
-    parts += ["falls off a cliff", "The unit of KL divergence"]
+    parts += ["falls off a cliff", "Try other widths", "The unit of KL divergence"]
     places = [page.index(part) for part in parts]
     assert places == sorted(places)
 

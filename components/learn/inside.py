@@ -11,6 +11,7 @@ from kvlens.caches import parse_spec
 from kvlens.errors import InputError
 from kvlens.experiments.inside import inside
 from kvlens.lessons.running import inside_recording_path, opening_inside
+from kvlens.report.glossary import explained
 from kvlens.runner import Task
 from kvlens.runs import load_run
 from kvlens.runs.inside import InsideRun, InsideSettings
@@ -28,8 +29,8 @@ _TITLE = "Inside the cache"
 _INTRODUCTION = "Press Look inside to see a prompt's real keys and values, and what a cache keeps of them."
 _HINT = """
 <p class="aside">The real keys and values of the <b>model and prompt chosen under Compare</b>, beside what a
-cache keeps of them. Each <b>layer</b> of a model has several attention <b>heads</b>, which look for different
-things. Change a setting to look elsewhere.</p>
+cache keeps of them. Each layer of a model has several attention heads, which look for different things.
+Change a setting to look elsewhere.</p>
 """
 
 
@@ -41,7 +42,7 @@ class InsideView(RunView):
         form.borrow(services.views["compare"].form, "model", "prompt", "raw")
         with gr.Row(elem_classes="workbench"):
             with gr.Column(elem_classes=["controls", "stays-in-view"], min_width=0):
-                panel(_HINT)
+                panel(explained(_HINT))
                 menu = gr.Dropdown(
                     usual_specs(),
                     value=opening.cache,

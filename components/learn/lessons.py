@@ -1,5 +1,6 @@
 """Lessons: predict, run, and read what was seen."""
 
+import json
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -8,16 +9,19 @@ import gradio as gr
 
 from kvlens.errors import InputError
 from kvlens.lessons.files import Lesson, paragraphs
-from kvlens.lessons.report import lesson_report
-from kvlens.lessons.running import recorded_run, settings_of
+from kvlens.lessons.report import handout, lesson_report, next_step, summary
+from kvlens.lessons.running import prompt_of, recorded_run, settings_of
 from kvlens.lessons.shelf import shelf
-from kvlens.report.document import Report
+from kvlens.report import markup
+from kvlens.report.document import Block, Report
+from kvlens.report.glossary import explained
+from kvlens.report.runs import provenance
 from kvlens.runner import Task
 
-from ..shell import notices
+from ..shell import links, notices
 from ..shell.form import Values
 from ..shell.job_view import RECORDED as RECORDED_RUN
-from ..shell.page import Result, Visit
+from ..shell.page import Frame, Result, Visit
 from ..shell.run_view import RunView
 from ..shell.services import Services
 from ..shell.theme import live_panel, panel, template
@@ -26,11 +30,12 @@ from ..shell.view import Looks
 RECORDED = "Show the recorded run"
 _BUSY = f"The server is busy. You need not wait: “{RECORDED}” explains a real run at once."
 _FAILED = f"“{RECORDED}” still works."
+_PREDICT = "Predict first: choose an answer above. To go on without one, press again."
 _HINT = """
 <p class="aside">About ten minutes each, best taken in order. Predict what will happen, run the model, and
-read what it did.</p>
+read what it did. Tap a word with a dotted line for its meaning.</p>
 """
-_brief = template("lesson", paragraphs=paragraphs).brief
+_HTML = template("lesson", paragraphs=paragraphs)
 _log = logging.getLogger(__name__)
 
 
@@ -94,6 +99,11 @@ class LessonView(RunView):
     def linked(self, visit: Visit) -> dict[str, Any]:
         return {"lesson": self._lesson(visit.values).name}
 
+    def open_link(self, visit: Visit, texts: Mapping[str, list[str]]) -> None:
+        super().open_link(visit, texts)
+        if texts.get("lesson") == [visit.values["lesson"]]:  # it has worked, and the lesson speaks for itself
+            self.forget_notices(visit)
+
     def follow(self, visit: Visit, name: str) -> None:
         if name == "lesson":
             visit.set({"prediction": None})
@@ -110,6 +120,19 @@ class LessonView(RunView):
         choices = [(text, text) for text in _choices(self._lesson(visit.values))]
         return super().looks(visit) | {self._prediction: {"choices": choices}}
 
+    def _may_go_on(self, visit: Visit) -> bool:
+        """A result that has been seen cannot be predicted, so ask once."""
+        lesson = visit.values["lesson"]
+        if visit.values["prediction"] is not None or visit.notes.get("asked_to_predict") == lesson:
+            return True
+        visit.notes["asked_to_predict"] = lesson
+        self.show(visit, notice=notices.note(_PREDICT))
+        return False
+
+    def run(self, visit: Visit) -> None:
+        if self._may_go_on(visit):
+            super().run(visit)
+
     def order(self, visit: Visit) -> Task:
         self.present(visit, None)
         try:
@@ -119,20 +142,44 @@ class LessonView(RunView):
 
     def _show_recorded(self, visit: Visit) -> None:
         run = recorded_run(self._lesson(visit.values))
-        self.abandon(visit)
-        self.present(visit, Result(run, visit.values, RECORDED_RUN))
+        if self._may_go_on(visit):
+            self.abandon(visit)
+            self.present(visit, Result(run, visit.values, RECORDED_RUN))
+
+    def draw(self, result: Result | None) -> Frame:
+        if result is None:
+            return super().draw(None)
+        lesson, run = self._lesson(result.values), result.run
+        report = lesson_report(lesson, run, self._predicted(result))
+        payload = json.loads(markup.payload(report, provenance(run), result.label, lesson.model))
+        if run.status == "done":
+            following = self._shelf.after(lesson)
+            address = following and "#" + links.write(self.name, {"lesson": following.name})
+            ending = _HTML.ending(lesson, next_step(lesson, run), following, address, self._summary(lesson))
+            payload["html"] += explained(str(ending))
+        return {"lesson-report": json.dumps(payload)}
 
     def report_for(self, result: Result) -> Report:
-        """The prediction is the one that stood before the result was seen."""
-        lesson, predicted = self._lesson(result.values), result.values["prediction"]
-        texts = _choices(lesson)
-        return lesson_report(lesson, result.run, texts.index(predicted) if predicted in texts else None)
+        lesson = self._lesson(result.values)
+        return handout(lesson, result.run, self._predicted(result), self._summary(lesson))
+
+    def _summary(self, lesson: Lesson) -> list[Block]:
+        return [] if self._shelf.after(lesson) else summary(self._shelf.lessons)
+
+    def _predicted(self, result: Result) -> int | None:
+        """The choice that stood before the result was seen."""
+        texts, predicted = _choices(self._lesson(result.values)), result.values["prediction"]
+        return texts.index(predicted) if predicted in texts else None
 
     def notice_for(self, visit: Visit) -> str:
         notice, state = super().notice_for(visit), visit.drawn
         if state and (state.error or state.place):
             return "".join([notice, notices.note(_FAILED if state.error else _BUSY)])
         return notice
+
+
+def _brief(lesson: Lesson) -> str:
+    return explained(str(_HTML.brief(lesson, prompt_of(lesson))))
 
 
 def _choices(lesson: Lesson) -> list[str]:

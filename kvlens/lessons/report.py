@@ -33,8 +33,11 @@ def lesson_report(lesson: Lesson, run: Run, prediction: int | None = None) -> Re
             blocks.append(Table(headers, rows))
         blocks += [_bar_chart(lesson, bars, reading) for bars in finding.charts]
         blocks += [charts[name] for name in finding.run_charts if name in charts]
-    blocks += _titled(paragraphs(reading.fill(lesson.next_step)), "Try it yourself")
     return Report(title, blocks, own.records)
+
+
+def next_step(lesson: Lesson, run: Run) -> list[str]:
+    return [*map(Reading(lesson, run).fill, paragraphs(lesson.next_step))]
 
 
 def summary(lessons: Sequence[Lesson]) -> list[Block]:
@@ -43,8 +46,9 @@ def summary(lessons: Sequence[Lesson]) -> list[Block]:
     return [Table(["lesson", "what to remember"], rows, "Summary of the lessons")] if rows else []
 
 
-def handout(lesson: Lesson, result: Report) -> Report:
+def handout(lesson: Lesson, run: Run, prediction: int | None = None, ending: Sequence[Block] = ()) -> Report:
     """The whole lesson around its result, to be read away from the app."""
+    result = lesson_report(lesson, run, prediction)
     blocks = _titled(paragraphs(lesson.introduction), "")
     if prompt := prompt_of(lesson):
         blocks.append(Verbatim(prompt, f"What {lesson.model} was asked"))
@@ -52,6 +56,7 @@ def handout(lesson: Lesson, result: Report) -> Report:
     blocks += [Text(lesson.question, "Predict"), Table(["choices"], choices)]
     first, *rest = result.blocks
     blocks += [replace(first, title=result.title), *rest]
+    blocks += [*_titled(next_step(lesson, run), "Try it yourself"), *ending]
     prose = [block.text for block in blocks if isinstance(block, Text)]
     prose += [block.key for block in blocks if isinstance(block, Chart)]
     if terms := [[term.name, term.meaning] for term in glossary.terms_in(" ".join(prose))]:

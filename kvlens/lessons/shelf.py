@@ -8,8 +8,7 @@ from kvlens.errors import InputError
 from kvlens.inputs.textfiles import expanded
 from kvlens.lessons.files import Lesson, read_lesson
 from kvlens.lessons.proofreading import proofread
-from kvlens.lessons.running import is_run_of, shipped_folder
-from kvlens.runs import Run
+from kvlens.lessons.running import shipped_folder
 
 FOLDER_VARIABLE = "KVLENS_LESSONS"
 
@@ -27,9 +26,6 @@ class Shelf:
 
     def after(self, lesson: Lesson) -> Lesson | None:
         return next(iter(self.lessons[self.lessons.index(lesson) + 1 :]), None)
-
-    def explaining(self, run: Run) -> list[Lesson]:
-        return [lesson for lesson in self.lessons if is_run_of(lesson, run)]
 
 
 def shelf() -> Shelf:
