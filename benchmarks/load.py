@@ -15,9 +15,11 @@ from gradio_client import Client
 from transformers import AutoTokenizer
 
 from benchmarks.common import SMALL, Target, finish, passages, print_table
+from benchmarks.heavy_files import Uploads, send_heavy_files
 from benchmarks.page_client import PageClient
 from benchmarks.serving import ROOT, serving
 from kvlens.engines.text import encode_prompt
+from kvlens.lessons.shelf import shelf
 from kvlens.units import MIB
 
 PROMPT_TOKENS, NEW_TOKENS, LANE = 300, 48, "packed:4"
@@ -45,7 +47,7 @@ class Room:
 
     def compare_on_page(self, page: PageClient, prompt: str, new_tokens: int = NEW_TOKENS) -> list[str]:
         watch_to_the_end(self.start_comparison(page, prompt, new_tokens))
-        return texts_of(json.loads(json.loads(page.click("Download JSON")[0])["text"]), prompt)
+        return texts_of(json.loads(page.click("Download JSON")["file"]["text"]), prompt)
 
 
 def compare_by_api(client: Client, prompt: str) -> list[str]:
@@ -90,6 +92,8 @@ def different_prompts(count: int, tokens: int) -> list[str]:
 def one_lesson(room: Room, clients: int) -> tuple[float, int]:
     """The seconds until all have seen it, and how many were told that it was replayed."""
     room_pages = [room.page() for _ in range(clients)]
+    for page in room_pages:
+        page.fill("Your prediction", shelf().lessons[0].usual.text)
     seconds, shown = at_once(
         [lambda page=page: watch_to_the_end(page.start(LESSON_BUTTON)) for page in room_pages]
     )
@@ -98,8 +102,9 @@ def one_lesson(room: Room, clients: int) -> tuple[float, int]:
     return seconds, sum("Replayed" in page for page in shown)
 
 
-def own_prompts(room: Room, clients: int) -> tuple[float, float, int]:
-    """Half use the page and half `gradio_client`. Seconds together, seconds alone, and texts that differ."""
+def own_prompts(room: Room, clients: int) -> tuple[float, float, int, Uploads]:
+    """Half use the page and half `gradio_client`, and heavy files arrive while they all wait. Seconds
+    together, seconds alone, texts that differ, and what became of the files."""
 
     def visitor(number: int, prompt: str) -> Callable[[], list[str]]:
         if number % 2:
@@ -113,11 +118,13 @@ def own_prompts(room: Room, clients: int) -> tuple[float, float, int]:
     # Half go alone before the crowd and half after it, so that the host's drift cancels.
     alone = [timed(work) for work in visitors[: clients // 2]]
     visitor(0, spacer)()  # or the last prompt's prefill could be reused
-    together, texts = at_once(visitors)
+    with ThreadPoolExecutor(1) as pool:
+        uploads = pool.submit(send_heavy_files, room.page(), room.server)
+        together, texts = at_once(visitors)
     visitor(0, spacer)()
     alone += [timed(work) for work in visitors[clients // 2 :]]
     differing = sum(own != text for (_, own), text in zip(alone, texts, strict=True))
-    return together, sum(seconds for seconds, _ in alone), differing
+    return together, sum(seconds for seconds, _ in alone), differing, uploads.result()
 
 
 def many_runs(room: Room, runs: int) -> tuple[int, int]:
@@ -166,7 +173,7 @@ def main() -> None:
     (lesson_alone, _), (first, last), busy = on_a_new_server(
         lambda room: (one_lesson(room, 1), many_runs(room, arguments.runs), busy_after_a_closed_tab(room))
     )
-    (lesson_together, replayed), (together, alone, differing) = on_a_new_server(
+    (lesson_together, replayed), (together, alone, differing, uploads) = on_a_new_server(
         lambda room: (one_lesson(room, clients), own_prompts(room, clients))
     )
     print_table(
@@ -176,6 +183,7 @@ def main() -> None:
             [f"{clients} different prompts, seconds in all", f"{alone:.1f}", f"{together:.1f}"],
         ],
     )
+    print_table(["heavy file", "seconds", "answer"], uploads.rows)
     print(f"Resident: {first / MIB:.0f} MiB after 10 runs, {last / MIB:.0f} MiB after {arguments.runs}.\n")
     finish(
         [
@@ -183,6 +191,8 @@ def main() -> None:
             Target("one lesson: clients told of a replay", replayed, clients - 1),
             Target("different prompts: texts unlike those alone", differing, 0, at_most=True),
             Target("different prompts: the last over the sum alone", together / alone, 1.1, at_most=True),
+            Target("heavy files: not refused", uploads.accepted, 0, at_most=True),
+            Target("heavy files: the server's growth, MiB", uploads.growth / MIB, 200, at_most=True),
             Target("memory's change from 10 runs on, percent", abs(last / first - 1) * 100, 10, at_most=True),
             Target("cores in use 2 s after a tab closes", busy, 0.2, at_most=True),
         ]
