@@ -58,7 +58,9 @@ def build(services: Services) -> tuple[gr.Blocks, Wire]:
     return blocks, wire
 
 
-def serve(services: Services, host: str, port: int | None = None, password: str | None = None) -> gr.Blocks:
+def serve(
+    services: Services, host: str, port: int | None = None, password: str | None = None, share: bool = False
+) -> gr.Blocks:
     """Starts the server on a thread of its own."""
     with _one_torch_thread():
         blocks, wire = build(services)
@@ -66,7 +68,7 @@ def serve(services: Services, host: str, port: int | None = None, password: str 
     blocks.launch(
         server_name=host,
         server_port=port,
-        share=False,  # GRADIO_SHARE would open to the world a page that was built for its owner
+        share=share,  # never None: GRADIO_SHARE would open to the world a page that was built for its owner
         auth=_asking_for(password) if password else None,
         auth_message="Type any name, and the password that your host gave you.",
         theme=theme.THEME,
@@ -93,6 +95,7 @@ def launch(
     engine: str = "auto",
     *,
     public: bool = False,
+    share: bool = False,
     password: str | None = None,
     models: Sequence[str] = (),
     memory_budget: int | None = None,
@@ -100,18 +103,20 @@ def launch(
     """Serves until interrupted. Without a host or a port, Gradio's own environment variables decide."""
     host = host or os.environ.get("GRADIO_SERVER_NAME") or ("0.0.0.0" if on_space() else "127.0.0.1")
     password = password or os.environ.get("KVLENS_PASSWORD")
-    local = is_local(host) and not public
+    local = is_local(host) and not (public or share)
     if zerogpu.is_active():
         zerogpu.gpu_function()
-        torch.set_num_threads(1)  # OpenMP's threads would not survive the fork
-    else:
-        prepare_profiler()
-        if memory_budget is None and not local:
-            memory_budget = available_bytes(choose_device(device)) // 2
+    prepare_profiler()
+    if memory_budget is None and not local:
+        memory_budget = available_bytes(choose_device("cpu" if zerogpu.is_active() else device)) // 2
     services = Services(
-        local, device, check_engine_name(engine), store=EngineStore(memory_budget), models=_menu(models)
+        local,
+        device,
+        check_engine_name(engine),
+        store=EngineStore(memory_budget, postpones=True),
+        models=_menu(models),
     )
-    blocks = serve(services, host, port, password)
+    blocks = serve(services, host, port, password, share)
     gc.freeze()  # or each full collection would go over the libraries, and halt the app for most of a second
     if not local:
         print("* Public mode: visitors get the listed models only, within limits.", flush=True)

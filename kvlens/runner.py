@@ -2,20 +2,20 @@
 
 Experiments take turns, first come first served. One that outlasts its turn goes to the back of the queue
 at its next yield, so a long one starves nobody and is not starved either. One whose viewers are away pauses
-until they are back, and is stopped after a minute.
+until they are back, and is stopped after a minute. One that needs a download waits for it outside the queue.
 """
 
 import logging
 import math
 import threading
 import time
-from collections.abc import Generator, Hashable
+from collections.abc import Callable, Generator, Hashable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from kvlens.errors import InputError, first_line
+from kvlens.errors import InputError, Postponed, first_line
 from kvlens.jobs import Experiment, Job, JobState, Task
-from kvlens.runs import Progress, Run
+from kvlens.runs import Progress, Run, Watch
 
 __all__ = ["Experiment", "Job", "JobState", "Runner", "Task"]
 
@@ -45,6 +45,7 @@ class _Work:
     state: JobState = field(default_factory=JobState)
     snapshots: Generator[Run, None, None] | None = None  # once it has started
     seconds: float = 0.0  # in its finished turns
+    is_postponed: bool = False
 
     @property
     def turn(self) -> float:
@@ -64,10 +65,9 @@ class Runner:
     def __init__(self, most_queued: float = math.inf, replay_seconds: float = 0.0) -> None:
         """A finished run answers identical requests for `replay_seconds`."""
         self._most_queued, self._replay_seconds = most_queued, replay_seconds
-        self.pauses = True  # whether a run that outlasts its turn gives way
         self._lock = threading.Condition()
         self._queue: list[_Work] = []  # the first has the turn
-        self._parked: list[_Work] = []  # out of the queue while their viewers are away
+        self._parked: list[_Work] = []  # out of the queue while their viewers are away, or postponed
         self._turn_began = 0.0
         self._abandoned: list[_Work] = []  # paused and without viewers; closed on the compute thread
         self._replays: dict[Hashable, dict[Hashable, tuple[float, Run]]] = {}  # by kind, then identity
@@ -127,8 +127,8 @@ class Runner:
         for work in self._queue + self._parked:
             for job in [job for job in work.viewers if job.attended_until + AWAY_SECONDS < time.monotonic()]:
                 self._leave(work, job, abandoned=True)
-        away = [work for work in self._queue[bool(self._turn_began) :] if work.is_unattended and self.pauses]
-        back = [work for work in self._parked if not work.is_unattended]
+        away = [work for work in self._queue[bool(self._turn_began) :] if work.is_unattended]
+        back = [work for work in self._parked if not (work.is_unattended or work.is_postponed)]
         if away or back:
             self._queue = [work for work in self._queue + back if work not in away]
             self._parked = [work for work in self._parked + away if work not in back]
@@ -177,22 +177,48 @@ class Runner:
             with self._lock:
                 work.snapshots, self._turn_began = None, 0.0
             return
+        except Postponed as postponed:
+            return self._postpone(work, postponed.errand)
         except Cancelled:
             pass
-        except InputError as refusal:
-            error = str(refusal)
         except Exception as fault:  # the thread must outlive any one job
-            _log.exception("A run failed")
-            error = f"The run failed: {first_line(fault)}"
+            error = _explained(fault)
         _close(work)
         self._close_abandoned()
         self._finish(work, error)
+
+    def _postpone(self, work: _Work, errand: Callable[[Watch], object]) -> None:
+        with self._lock:
+            self._queue.remove(work)
+            work.snapshots, work.is_postponed, self._turn_began = None, True, 0.0
+            if work.viewers:
+                self._parked.append(work)
+                threading.Thread(target=self._run_errand, args=(work, errand), daemon=True).start()
+
+    def _run_errand(self, work: _Work, errand: Callable[[Watch], object]) -> None:
+        def watch(progress: Progress) -> None:
+            with self._lock:
+                if not work.viewers:
+                    raise Cancelled
+                work.show(JobState(progress))
+
+        try:
+            errand(watch)
+            work.is_postponed = False
+        except Cancelled:
+            pass
+        except Exception as fault:
+            with self._lock:
+                if work in self._parked:
+                    self._parked.remove(work)
+                work.show(replace(_ended(work.state), error=_explained(fault)))
+                work.viewers.clear()
 
     def _report(self, work: _Work, event: Progress | Run) -> None:
         with self._lock:
             self._mind_viewers()
             # A long call cannot step aside, but it can stand still for as long as nobody else is waiting.
-            while isinstance(event, Progress) and self.pauses and work.is_unattended:
+            while isinstance(event, Progress) and work.is_unattended:
                 if self._queue[1:] or self._abandoned:
                     if work.state.run is None:
                         raise _Interrupted
@@ -217,7 +243,7 @@ class Runner:
         with self._lock:
             spent, others = time.monotonic() - self._turn_began, self._queue[1:]
             is_over = work.is_unattended or (spent >= work.turn and others)
-            if not (is_over and work.viewers and self.pauses):
+            if not (is_over and work.viewers):
                 return False
             if sum(other.snapshots is not None for other in others) >= MOST_PAUSED:
                 # No room for another long one to begin, so those that have not go behind this one.
@@ -244,6 +270,13 @@ class Runner:
             self._turn_began = 0.0
             work.show(replace(_ended(work.state), error=error))
             work.viewers.clear()
+
+
+def _explained(fault: Exception) -> str:
+    if isinstance(fault, InputError):
+        return str(fault)
+    _log.exception("A run failed")
+    return f"The run failed: {first_line(fault)}"
 
 
 def _close(work: _Work) -> None:

@@ -1,9 +1,8 @@
-"""`make test-space`: the committed files as a Space gets them, installed as a Space installs them."""
+"""`make test-space`: the files that `make space` uploads, installed as a Space installs them."""
 
-import io
 import subprocess
 import sys
-import tarfile
+from contextlib import closing
 
 import httpx
 import pytest
@@ -11,6 +10,8 @@ from gradio_client import Client
 from gradio_client.exceptions import AppError
 
 from benchmarks.serving import ROOT, serving
+from deploy.space import upload
+from tests.hub_stand_in import stand_in_hub
 
 pytestmark = pytest.mark.timeout(1800)
 SPACE = {
@@ -28,9 +29,11 @@ SPACE = {
 def space(tmp_path_factory):
     """The checkout, and the Python that runs it."""
     checkout, environment = tmp_path_factory.mktemp("checkout"), tmp_path_factory.mktemp("environment")
-    archive = subprocess.check_output(["git", "archive", "HEAD"], cwd=ROOT)
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(checkout, filter="data")
+    with stand_in_hub(tmp_path_factory.mktemp("hub")) as hub:
+        upload(SPACE["SPACE_ID"])
+    for name, content in hub.files.items():
+        (checkout / name).parent.mkdir(parents=True, exist_ok=True)
+        (checkout / name).write_bytes(content)
     subprocess.run([sys.executable, "-m", "venv", environment], check=True)
     python = environment / "bin" / "python"
     packages = ["-r", checkout / "requirements.txt", "gradio[oauth,mcp]", "spaces"]
@@ -54,6 +57,14 @@ def test_a_cpu_space_serves_the_page_and_the_api_in_public_mode(space):
 
 def test_a_zerogpu_space_starts_from_app_py(space):
     checkout, python = space
-    with serving(checkout, ["tests/zerogpu_stand_in.py"], python, **SPACE) as address:
-        assert "Recorded run" in httpx.get(address + "config", timeout=60).text
-    assert "a GPU function was found" in (checkout / "log.txt").read_text()
+    with (
+        serving(checkout, [ROOT / "tests" / "zerogpu_stand_in.py"], python, **SPACE) as address,
+        closing(Client(address, verbose=False)) as client,
+    ):
+        run = client.predict(preset="question", max_new_tokens=8, api_name="/compare")
+    assert (run["environment"]["engine"], [lane["error"] for lane in run["lanes"]]) == (
+        "compiled",
+        [None] * 3,
+    )
+    log = (checkout / "log.txt").read_text()
+    assert ("a GPU function was found" in log, "asked for" in log) == (True, False)

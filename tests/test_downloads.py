@@ -10,11 +10,12 @@ import torch
 from huggingface_hub.utils._xet_progress_reporting import XetDownloadProgressReporter
 from safetensors.torch import load_file
 
-from kvlens.engines import download, hub
+from kvlens.engines import EngineStore, download, hub
 from kvlens.errors import InputError
-from kvlens.runner import Cancelled
+from kvlens.runner import Cancelled, Runner
 from kvlens.runs import ignore
 from tests.hub_stand_in import stand_in_hub
+from tests.sample_run import sample_run
 
 MODEL = "some/tiny"
 
@@ -86,3 +87,31 @@ def test_weights_in_torchs_own_format_come_with_progress_too(server, tiny_folder
     assert download.has_weights(MODEL)
     with pytest.raises(InputError, match=r"has no file a\.gguf"):
         download.fetch_file(MODEL, "a.gguf", ignore)
+
+
+def test_a_download_holds_up_nobody_and_its_run_then_goes_on(server, tiny_folder):
+    runner, store = Runner(), EngineStore(postpones=True)
+
+    def loading(model):
+        def experiment(watch):
+            store.get(model, engine="transformers", watch=watch)
+            yield sample_run()
+
+        return runner.submit(experiment)
+
+    def outcome(job):
+        job.wait_until_finished(60)
+        return job.state.error or job.state.run.status
+
+    server.flowing.clear()
+    downloading = loading(MODEL)
+    assert server.transferring.wait(60)
+    stopped = loading(MODEL)
+    assert outcome(loading(tiny_folder)) == "done"
+    assert "Downloading some/tiny" in downloading.state.progress.stage
+    stopped.cancel()
+    server.flowing.set()
+    assert outcome(downloading) == "done"
+    del server.files["model.safetensors"]
+    assert "lacks weights" in outcome(loading("some/empty"))
+    assert runner._parked == []

@@ -16,11 +16,14 @@ from gradio_client.exceptions import AppError
 from benchmarks import tiny
 from benchmarks.serving import ROOT, serving
 from components.compare.order import comparison
-from components.shell import host, limits
+from components.learn.lessons import lesson_task
+from components.shell import host, limits, zerogpu
 from components.shell.services import Services
 from kvlens import presets
 from kvlens.errors import InputError
+from kvlens.lessons.shelf import shelf
 from kvlens.runs import CompareRun
+from tests.pages import Tab
 
 PASSWORD = "bees keep warm"
 QUICK = {"api_name": "/compare", "caches": ["packed:2"], "max_new_tokens": 6, "ignore_eos": True}
@@ -161,11 +164,13 @@ def test_a_task_and_its_run_pickle():
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="ZeroGPU forks")
-def test_on_zerogpu_a_run_crosses_to_a_forked_worker_and_a_spent_quota_is_explained(tmp_path, model):
-    arguments = [ROOT / "tests" / "zerogpu_stand_in.py", "app", "--device", "cpu", "--model", model]
+def test_on_zerogpu_only_long_runs_cross_to_the_gpu_and_a_spent_quota_leaves_the_cpu(tmp_path, model):
+    arguments = [ROOT / "tests" / "zerogpu_stand_in.py", "app", "--model", model]
     space = {"SPACE_ID": "someone/kv-lens", "GRADIO_SERVER_NAME": "127.0.0.1", "KVLENS_KERNELS": "torch"}
-    with serving(tmp_path, arguments, **space) as address:
+    with serving(tmp_path, arguments, KVLENS_CPU_SECONDS="0.1", PYTHONPATH=str(ROOT), **space) as address:
         client = Client(address, verbose=False)
+        assert client.predict(prompt="Hi", **QUICK | {"max_new_tokens": 2})["status"] == "done"
+        assert "asked for" not in (tmp_path / "log.txt").read_text()
         for caches in (["quanto:4", "packed:2"], ["half"]):
             run = client.predict(prompt="Hi", **QUICK | {"caches": caches})
             assert [len(lane["token_ids"]) for lane in run["lanes"]] == [6] * (1 + len(caches))
@@ -173,9 +178,24 @@ def test_on_zerogpu_a_run_crosses_to_a_forked_worker_and_a_spent_quota_is_explai
             client.predict(prompt="Hi", **QUICK | {"caches": ["packed:5"]})
         with pytest.raises(AppError, match="names layer 99"):  # refused in the worker
             client.predict(prompt="Hi", **QUICK | {"caches": ["half,blocklist=99"]})
-        with pytest.raises(AppError, match=r"exceeded your quota.*recorded run"):
-            client.predict(prompt="Hi", headers={"x-ip-token": "spent"}, **QUICK)
+        run = client.predict(prompt="Hi", headers={"x-ip-token": "spent"}, **QUICK)
+        assert (run["status"], run["environment"]["device"]) == ("done", "cpu")
         client.close()
     log = (tmp_path / "log.txt").read_text()
     assert "a GPU function was found" in log
     assert (log.count("forked from"), log.count("released")) == (1, 3)
+    assert log.count("asked for") == 4
+
+
+def test_zerogpu_is_asked_only_where_it_helps_and_within_an_anonymous_quota():
+    services, small, large = Services(local=False), 135_000_000, 1_700_000_000
+    tasks = {
+        name: Tab(name, local=False).order() for name in ("compare", "inside", "sweep", "recall", "tune")
+    }
+    lessons = [lesson_task(services, lesson.name) for lesson in shelf().lessons]
+    for task in (tasks["compare"], tasks["inside"], *lessons):
+        assert zerogpu.gpu_seconds(task, small) is None
+    assert zerogpu.gpu_seconds(tasks["inside"], 10 * large) is None
+    asked = [zerogpu.gpu_seconds(tasks[name], large) for name in ("sweep", "recall", "tune")]
+    assert all(0 < 1.5 * seconds <= 120 for seconds in asked)
+    assert len(set(asked)) > 1

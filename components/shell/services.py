@@ -25,14 +25,13 @@ class Services:
     local: bool  # only then may a visitor name this machine's files, or download whatever they like
     device: str = "auto"
     engine: EngineName = "auto"
-    store: EngineStore = field(default_factory=EngineStore)
+    store: EngineStore = field(default_factory=partial(EngineStore, postpones=True))
     models: list[presets.ModelPreset] = field(default_factory=presets.models)  # the menu
     views: dict[str, Any] = field(default_factory=dict)  # by name, as they are laid out
 
     def __post_init__(self) -> None:
         # Alone at their own machine, a user who runs again wants it measured again.
         self.runner = Runner() if self.local else Runner(limits.PUBLIC_QUEUE, limits.REPLAY_SECONDS)
-        self.runner.pauses = not zerogpu.is_active()  # its worker would go on, and spend the quota
         self._jobs: list[tuple[str | None, Job]] = []  # with the page that started each
         self._lock = threading.Lock()
         self._last_own_page: str | None = None
@@ -48,7 +47,10 @@ class Services:
 
     def submit(self, task: Task) -> Job:
         session = gradio_private.current_session()
-        experiment = zerogpu.on_gpu(task) if zerogpu.is_active() else partial(self._run, task, session)
+        run_here = partial(self._run, session)
+        experiment = (
+            zerogpu.placed(task, self.models, run_here) if zerogpu.is_active() else partial(run_here, task)
+        )
         with self._lock:
             self._jobs = [(page, job) for page, job in self._jobs if not job.state.finished]
             own = sum(page == session for page, _ in self._jobs) if session else 0
@@ -57,7 +59,7 @@ class Services:
             self._jobs.append((session, job))
         return job
 
-    def _run(self, task: Task, session: str | None, watch: Watch) -> Generator[Run, None, None]:
+    def _run(self, session: str | None, task: Task, watch: Watch) -> Generator[Run, None, None]:
         # A reused prefill would tell a visitor that someone else had just typed the same prompt.
         if not self.local and not task.shared and session != self._last_own_page:
             self.store.forget_prefills()

@@ -25,6 +25,10 @@ def serve(
     public: Annotated[
         bool, typer.Option("--public", help="Public mode on loopback too, as behind a proxy or a tunnel.")
     ] = False,
+    share: Annotated[
+        bool,
+        typer.Option("--share", help="Open a gradio.live address that anyone can reach, in public mode."),
+    ] = False,
     password: Annotated[
         str | None, typer.Option(help="Ask visitors for this password. KVLENS_PASSWORD does the same.")
     ] = None,
@@ -70,6 +74,7 @@ def serve(
             device,
             engine,
             public=public,
+            share=share,
             password=password,
             models=model or (),
             memory_budget=budget,
