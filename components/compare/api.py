@@ -1,6 +1,7 @@
 """Compare, for `gradio_client`. It waits in the page's queue, under the page's limits."""
 
 import time
+from collections import Counter
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -8,6 +9,7 @@ import gradio as gr
 
 from kvlens import presets
 from kvlens.errors import InputError
+from kvlens.inputs.chats import read_chat
 from kvlens.runner import JobState
 from kvlens.runs import CompareRun
 
@@ -31,8 +33,15 @@ def lay_out(services: Services) -> None:
         seed: int = 0,
         timing: str = "sampled",
         prefill: str = "exact",
+        system: str = "",
+        messages: list[dict[str, Any]] | None = None,
+        tools: list[dict[str, Any]] | None = None,
+        follow_ups: list[str] | None = None,
     ) -> AsyncIterator[dict[str, Any]]:
         """Writes from a prompt or a preset with the full-precision cache and with each given cache.
+
+        `messages` and `tools` are as in OpenAI's requests, and a prompt comes after them. Each of
+        `follow_ups` is sent after the reference's reply.
 
         Updates hold the stage and the texts so far. The last is the run, as `kvlens compare --json` has it.
         """
@@ -45,12 +54,10 @@ def lay_out(services: Services) -> None:
             "prefill": prefill,
         }
         try:
-            if bool(prompt) == bool(preset):
-                raise InputError("Give either a prompt or a preset.")
-            text = presets.prompt(str(preset)).text if preset else prompt
+            options |= _asked(prompt, preset, system, messages, tools, follow_ups)
             specs = caches if isinstance(caches, list) else [caches]
             job = services.submit(
-                comparison(services, model, text, specs, max_new_tokens=max_new_tokens, **options)
+                comparison(services, model, caches=specs, max_new_tokens=max_new_tokens, **options)
             )
         except InputError as error:
             raise _refusal(str(error)) from None
@@ -68,6 +75,32 @@ def lay_out(services: Services) -> None:
         yield state.run.model_dump(mode="json") | {"replayed": state.replayed}
 
     gr.api(compare, api_name="compare", concurrency_limit=None)
+
+
+def _asked(
+    prompt: str, preset: str, system: str, messages: Any, tools: Any, follow_ups: Any
+) -> dict[str, Any]:
+    """The settings that say what the lanes answer."""
+    if bool(prompt or messages) == bool(preset) or (preset and tools):
+        raise InputError("Give either a prompt or a preset, or else messages.")
+    if not isinstance(messages or [], list) or not isinstance(follow_ups or [], list):
+        raise InputError("Give messages and follow_ups as lists.")
+    asked: dict[str, Any] = {"prompt": prompt}
+    if preset:
+        asked = presets.prompt(str(preset)).settings | {"expected_answer": None}
+    elif messages or tools:
+        turns, left_out = (
+            [*(messages or []), *[{"role": "user", "content": prompt}] * bool(prompt)],
+            Counter[str](),
+        )
+        try:
+            asked = read_chat({"messages": turns, "tools": tools}, left_out).as_settings()
+        except InputError as error:
+            raise InputError(f"The conversation cannot be read: {error}.") from error
+        if left_out:
+            raise InputError(f"Only text can be read. Take out each {next(iter(left_out))}.")
+    asked["follow_ups"] = [*asked.get("follow_ups", []), *(follow_ups or [])]
+    return asked | ({"system": system} if system else {})
 
 
 def _update(state: JobState) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The Compare tab's controls, and the settings that they stand for."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,10 +10,11 @@ import gradio as gr
 from kvlens import presets
 from kvlens.errors import InputError
 from kvlens.experiments.compare.calibrated import CalibratedComparison
+from kvlens.inputs.promptsets import is_chat_file
 from kvlens.inputs.textfiles import read_text
 from kvlens.runner import Task
 
-from ..shell import limits
+from ..shell import limits, talks
 from ..shell.form import Values
 from ..shell.job_view import JobView
 from ..shell.menus import model_menu
@@ -20,7 +22,8 @@ from ..shell.page import Visit
 from ..shell.theme import panel
 from ..shell.uploads import Upload
 from .lane_controls import OFF, LaneControls, takes_scales, unavailable_backends
-from .order import checked_prompt, comparison, preset_with_text
+from .order import checked_prompt, comparison, preset_of
+from .talk import FIELDS, TalkControls
 
 DEFAULT_LANES = ("quanto:2", "packed:2", OFF)
 DEFAULT_NEW_TOKENS = 96
@@ -30,7 +33,8 @@ OWN_TEXT = "own"
 class CompareForm:
     def __init__(self, view: JobView) -> None:
         self._view, self._form, self._services = view, view.form, view.services
-        self._prompts = {preset.name: preset for preset in presets.prompts()}
+        self._prompts = {preset.name: preset for preset in presets.menu()}
+        self.talk = TalkControls(view)
 
     def lay_out_main(self) -> None:
         form, first = self._form, next(iter(self._prompts.values()))
@@ -46,7 +50,8 @@ class CompareForm:
         box = gr.Textbox(
             first.text, label="Prompt text", show_label=False, lines=13, max_lines=13, autoscroll=False
         )
-        form.add("prompt", box, read=partial(checked_prompt, self._services))
+        form.add("prompt", box, optional=True)  # a conversation may end with a tool's result
+        self.talk.lay_out_summary()
         panel('<p class="field-title">Caches to set against the reference</p>')
         self.lanes = [
             LaneControls(self._view, place, spec) for place, spec in enumerate(DEFAULT_LANES, start=1)
@@ -56,6 +61,7 @@ class CompareForm:
 
     def lay_out_advanced(self) -> None:
         form = self._form
+        self.talk.lay_out_system()
         most = limits.MAX_NEW_TOKENS if self._services.local else limits.PUBLIC_NEW_TOKENS
         form.add("max_new_tokens", gr.Slider(1, most, DEFAULT_NEW_TOKENS, step=1, label="New tokens"))
         form.add("temperature", gr.Slider(0, 2, 0, step=0.05, label="Temperature (0 is greedy)"))
@@ -75,28 +81,32 @@ class CompareForm:
     @property
     def _options(self) -> list[str]:
         """The fields that are settings as they stand."""
-        names = CalibratedComparison.model_fields.keys() - {"model", "prompt", "preset"}
+        names = CalibratedComparison.model_fields.keys() - {"model", "preset", *FIELDS}
         return [name for name in self._form.fields if name in names]
 
-    def order(self, values: Values) -> Task:
+    def order(self, values: Values, talk: str | None = None) -> Task:
         read = partial(self._form.read, values=values)
-        model, prompt = read("model"), checked_prompt(self._services, values["prompt"])
+        model = read("model")
         specs = {lane: spec for lane in self.lanes if (spec := lane.spec(values))}
         if not specs:
             raise InputError("There is nothing to compare. Choose a backend for at least one lane.")
         options = {name: setting for name in self._options if (setting := read(name)) is not None}
         options["calibrated"] = [place for place, lane in enumerate(specs) if lane.wants_calibration(values)]
-        return comparison(self._services, model, prompt, [*specs.values()], **options)
+        options |= talks.as_settings(values)
+        return comparison(self._services, model, caches=[*specs.values()], talk=talk, **options)
 
     def follow(self, visit: Visit, name: str) -> None:
         if name == "preset" and (preset := self._prompts.get(visit.values[name])):
-            visit.set({"prompt": preset.text})
+            self.talk.choose(visit, preset)
+        elif name == "prompt":
+            self.talk.start_over(visit)
         for lane in self.lanes:
             lane.follow(visit, name)
 
     def changed(self, visit: Visit, names: list[str]) -> None:
-        if "prompt" in names:
-            visit.set({"preset": _name_prompt(visit.values["prompt"])})
+        if set(FIELDS) & set(names):
+            visit.set({"preset": _name_prompt(visit.values)})
+            self.talk.describe(visit)
         for lane in self.lanes:
             lane.describe(visit)
 
@@ -108,7 +118,8 @@ class CompareForm:
 
     def linked(self, values: Values) -> dict[str, Any]:
         settings = self.order(values).settings.model_dump()
-        prompt = {"preset": settings["preset"]} if settings["preset"] else {"prompt": settings["prompt"]}
+        talk = {name: values[name] for name in FIELDS if values[name] or name == "prompt"}
+        prompt = {"preset": settings["preset"]} if settings["preset"] else talk
         changed = {name: values[name] for name in self._options if values[name] != self._form.defaults[name]}
         calibrated = {"calibrated": settings["calibrated"]} if settings["calibrated"] else {}
         return {"model": settings["model"], "caches": settings["caches"], **calibrated, **changed, **prompt}
@@ -116,20 +127,28 @@ class CompareForm:
     def values_for(self, settings: Mapping[str, Any]) -> Values:
         """Without a prompt, as when a chart's point is clicked, only what is named changes."""
         values = self._form.values_for(settings)
+        if isinstance(settings.get("prompt"), str):  # a run's, and not a link's
+            values |= talks.as_values(settings)
         if "preset" in values and "prompt" not in values:
-            values["prompt"] = presets.prompt(values["preset"] or "").text
+            values |= talks.as_values(presets.prompt(values["preset"] or "").settings)
         if "prompt" in values:
-            values["preset"] = _name_prompt(values["prompt"])
-            values = {name: self._form.defaults[name] for name in self._options} | values
+            values = {name: self._form.defaults[name] for name in (*self._options, *FIELDS)} | values
+            values["preset"] = _name_prompt(values)
         specs, calibrated = settings.get("caches", []), settings.get("calibrated", ())
         for place, lane in enumerate(self.lanes if specs else ()):
             values |= lane.values_for(specs[place] if place < len(specs) else OFF, str(place) in calibrated)
         return values
 
     def _read_prompt(self, visit: Visit, upload: Upload) -> None:
-        visit.set({"prompt": checked_prompt(self._services, upload.read(read_text))})
+        if is_chat_file(text := upload.read(read_text)):
+            self.talk.take(visit, text, upload.name)
+        else:
+            visit.set({"prompt": checked_prompt(self._services, text)})
+            self.talk.start_over(visit)
 
 
-def _name_prompt(text: str) -> str:
-    preset = preset_with_text(text)
-    return preset.name if preset else OWN_TEXT
+def _name_prompt(values: Values) -> str:
+    with suppress(InputError):
+        if preset := preset_of(talks.as_settings(values)):
+            return preset.name
+    return OWN_TEXT

@@ -1,6 +1,6 @@
 """A comparison as the page or the API asks for it, checked on the server."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -21,14 +21,15 @@ def comparison(services: Services, model: str, prompt: str, caches: Sequence[str
     """`options` are further fields of the settings. Nothing that only a browser enforces is relied on."""
     if not 1 <= len(caches) <= limits.MAX_LANES:
         raise InputError(f"Give from 1 to {limits.MAX_LANES} caches to compare.")
-    prompt = checked_prompt(services, prompt)
-    preset = preset_with_text(prompt)
+    if prompt or not options.get("history"):
+        prompt = checked_prompt(services, prompt)
+    preset = preset_of(options | {"prompt": prompt})
     fields = {
         "model": services.allowed_model(model),
         "prompt": prompt,
         "caches": [services.allowed_lane(spec) for spec in caches],
         "preset": preset and preset.name,
-        "expected_answer": preset and preset.answer,
+        "expected_answer": preset.answer if preset else options.get("expected_answer"),
         **services.machine,
     }
     try:
@@ -38,7 +39,26 @@ def comparison(services: Services, model: str, prompt: str, caches: Sequence[str
     services.check_limit("new tokens", settings.max_new_tokens, limits.PUBLIC_NEW_TOKENS)
     if settings.max_new_tokens > limits.MAX_NEW_TOKENS:
         raise InputError(f"The app writes at most {limits.MAX_NEW_TOKENS:,} new tokens. Use kvlens compare.")
+    _check_talk(services, settings)
     return Task(compare_calibrated, settings, shared=preset is not None)
+
+
+def _check_talk(services: Services, settings: CalibratedComparison) -> None:
+    if settings.is_plain and not settings.follow_ups and not settings.expected_answer:
+        return
+    history = settings.history.model_dump_json(exclude_defaults=True) if settings.history else ""
+    texts = [settings.system, history, settings.prompt, *settings.follow_ups, settings.expected_answer or ""]
+    if len(whole := "".join(texts)) > limits.MAX_PROMPT_CHARACTERS:
+        raise InputError(
+            f"The conversation is over {limits.MAX_PROMPT_CHARACTERS:,} characters long. Shorten it."
+        )
+    check_prompt(whole)
+    turns = 1 + len(settings.follow_ups)
+    services.check_limit("bytes in a conversation", len(whole.encode()), limits.PUBLIC_PROMPT_BYTES)
+    services.check_limit("turns", turns, limits.PUBLIC_TURNS)
+    services.check_limit(
+        "new tokens over all turns", turns * settings.max_new_tokens, limits.PUBLIC_TALK_TOKENS
+    )
 
 
 def checked_prompt(services: Services, text: str) -> str:
@@ -54,11 +74,14 @@ def checked_prompt(services: Services, text: str) -> str:
     return text
 
 
-def preset_with_text(text: str) -> presets.PromptPreset | None:
+def preset_of(settings: Mapping[str, Any]) -> presets.PromptPreset | None:
     """A preset that was edited is no longer that preset: its answer is not looked for, nor its run shared."""
-    return _presets_by_text().get(text.strip())
+    preset = _presets_by_text().get(settings["prompt"].strip())
+    rest = ("system", "history", "follow_ups")
+    is_same = preset and all((settings.get(name) or None) == (getattr(preset, name) or None) for name in rest)
+    return preset if is_same else None
 
 
 @cache
 def _presets_by_text() -> dict[str, presets.PromptPreset]:
-    return {preset.text: preset for preset in presets.prompts()}
+    return {preset.text: preset for preset in presets.menu()}

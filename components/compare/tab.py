@@ -55,6 +55,7 @@ class CompareTab(JobView):
                     self._detail = place("detail")
                     place("shaded", "tokens.js")
         place("verdicts")
+        self._controls.talk.lay_out_follow_up()
         charts.chart_row("charts", figures.HEADINGS, first["charts"], static_text("divergence_click.js"))
         self.lay_out_files()
         place("stats")
@@ -63,7 +64,7 @@ class CompareTab(JobView):
     # The controls
 
     def order(self, visit: Visit) -> Task:
-        return self._controls.order(visit.values)
+        return self._controls.order(visit.values, talk=visit.page.key)
 
     def follow(self, visit: Visit, name: str) -> None:
         self._controls.follow(visit, name)
@@ -73,7 +74,7 @@ class CompareTab(JobView):
         super().changed(visit, names)
 
     def looks(self, visit: Visit) -> Looks:
-        looks = super().looks(visit)
+        looks = super().looks(visit) | self._controls.talk.looks(visit)
         for lane in self._controls.lanes:
             looks |= lane.looks(visit.values)
         return looks

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from kvlens.experiments.compare import tables, verdicts
 from kvlens.experiments.compare.snippet import python_snippet
+from kvlens.inputs.promptsets import excerpt
 from kvlens.runs import CompareRun, Lane
 
 from ..shell.theme import template
@@ -43,6 +44,7 @@ def _shades(run: CompareRun, lane: Lane) -> Iterator[tuple[str, int, bool]]:
 _HTML = template(
     "compare",
     count="{:,}".format,
+    excerpt=excerpt,
     parted=_parted,
     python_snippet=python_snippet,
     shades=_shades,

@@ -1,18 +1,21 @@
-"""The controls for a visitor's own prompt set: the fields `source` and `column`."""
+"""The controls for a visitor's own prompt set: the fields `source`, `column` and `score`."""
+
+from typing import Any
 
 import gradio as gr
 
 from kvlens.errors import InputError
-from kvlens.inputs.promptsets import Prompt, parse_prompt_set
+from kvlens.inputs.promptsets import PromptSet, parse_prompts
 from kvlens.inputs.textfiles import read_text
 
-from ..shell import notices
+from ..shell import limits, notices
 from ..shell.page import Visit
 from ..shell.theme import live_panel
 from ..shell.uploads import Upload
 from ..shell.view import Looks, View
 
 _SHIPPED = notices.note("Using the shipped passages: prose, code, dialogue, German and more.")
+_SHIPPED_CALLS = notices.note("Using the shipped conversations: 20 tool calls, which a model wrote.")
 
 
 class PromptUpload:
@@ -26,28 +29,45 @@ class PromptUpload:
             )
         live_panel(f"{view.name}-source", _SHIPPED, elem_classes="notice-line")
 
-    def lay_out_column(self, label: str) -> None:
+    def lay_out_column(self, label: str, score_label: str = "What to score") -> None:
         self._view.form.text("column", label, hint="found by itself")
+        scores = [
+            ("Replies, if it holds conversations", "auto"),
+            ("The text", "text"),
+            ("Replies: ask each as a chat", "replies"),
+        ]
+        menu = gr.Dropdown(scores, label=score_label, filterable=False)
+        self._view.form.add("score", menu)
 
-    def prompts(self, visit: Visit) -> list[Prompt] | None:
-        """None stands for the shipped passages."""
+    def settings(self, visit: Visit) -> dict[str, Any]:
+        """Without a file, those of the shipped prompts."""
+        found = self._read(visit)
+        return found.settings if found else {"prompts": None, "source": ""}
+
+    def _read(self, visit: Visit) -> PromptSet | None:
         if (upload := visit.upload("source")) is None:
             return None
-        return parse_prompt_set(upload.read(read_text), upload.name, visit.values["column"])
+        return parse_prompts(
+            upload.read(read_text),
+            upload.name,
+            visit.values["column"],
+            answers=visit.values.get("answers"),
+            as_chats=_asks(visit),
+            most_entries=None if self._view.services.local else limits.PUBLIC_ENTRIES,
+        )
 
     def looks(self, visit: Visit) -> Looks:
         return {self._forget: {"visible": bool(visit.values["source"])}}
 
     def changed(self, visit: Visit, names: list[str]) -> None:
-        if {"source", "column"} & set(names):
+        if {"source", "column", "score", "answers", "outcomes"} & set(names):
             self._describe(visit)
 
     def _describe(self, visit: Visit) -> None:
         try:
-            line = _SHIPPED
-            if (prompts := self.prompts(visit)) is not None:
-                count = f"{len(prompts):,} prompt{'s' * (len(prompts) != 1)}"
-                line = notices.note(f"Using {visit.uploads['source'].name}: {count}.")
+            line = _SHIPPED_CALLS if _asks(visit) else _SHIPPED
+            if found := self._read(visit):
+                line = notices.note(" ".join([f"Using {found.summary}", *found.notes]))
         except InputError as error:
             line = notices.error(str(error))
         self._view.show(visit, source=line)
@@ -62,3 +82,7 @@ class PromptUpload:
     def _drop(self, visit: Visit) -> None:
         visit.uploads.clear()
         visit.set({"source": ""})
+
+
+def _asks(visit: Visit) -> bool:
+    return visit.values["score"] == "replies" or bool(visit.values.get("outcomes"))

@@ -26,8 +26,8 @@ from ..shell.menus import cache_menu, model_menu, runtime_menu
 from ..shell.page import Result, Visit
 from ..shell.run_view import RunView
 from ..shell.services import Services
-from ..shell.uploads import name_in
 from ..shell.view import Looks
+from .cases import case_links
 from .prompt_upload import PromptUpload
 
 _INTRODUCTION = (
@@ -46,6 +46,7 @@ class SweepView(RunView):
                 self._lay_out_controls()
                 self.lay_out_actions("Run sweep")
             with gr.Column(min_width=0):
+                self.line("cases")
                 self.lay_out_results("Sweep", _INTRODUCTION)
 
     def _lay_out_controls(self) -> None:
@@ -57,6 +58,8 @@ class SweepView(RunView):
         cache_menu(self, "Caches to sweep", [], limits.SWEEP_CACHES, if_empty)
         form.text("kl_limit", "KL limit for the recommendation", KL_LIMIT, info="Mean KL, in nats.")
         self._own = PromptUpload(self, "Upload a prompt set")
+        judging = "Tool calls, JSON, answers and loops. Without a file, on the shipped tool calls."
+        form.add("outcomes", gr.Checkbox(label="Judge each cache's own replies", info=judging))
         with gr.Row():
             form.count(
                 "count",
@@ -71,6 +74,7 @@ class SweepView(RunView):
             form.add("key_bits", gr.CheckboxGroup(separate_widths(), label="Key bits to sweep", info=hint))
             form.add("value_bits", gr.CheckboxGroup(separate_widths(), label="Value bits to sweep"))
             self._own.lay_out_column("Column of the prompt set")
+            form.text("answers", "Column of the expected answers", hint="GSM8K's, if it has them")
             form.add("speed", gr.Checkbox(True, label="Time each cache too"))
             form.add("fresh", gr.Checkbox(label="Measure finished cells again", visible=self.services.local))
 
@@ -80,6 +84,14 @@ class SweepView(RunView):
     def changed(self, visit: Visit, names: list[str]) -> None:
         self._own.changed(visit, names)
         super().changed(visit, names)
+
+    def follow(self, visit: Visit, name: str) -> None:
+        if name == "answers" and visit.values[name].strip():
+            visit.set({"outcomes": True})
+
+    def present(self, visit: Visit, result: Result | None) -> None:
+        super().present(visit, result)
+        self.show(visit, cases=case_links(result.run) if result and isinstance(result.run, SweepRun) else "")
 
     def adjusted(self, visit: Visit, result: Result) -> Result:
         """Another limit needs no new measurement."""
@@ -92,7 +104,7 @@ class SweepView(RunView):
 
     def order(self, visit: Visit) -> Task:
         services, values = self.services, visit.values
-        given = {"prompts": self._own.prompts(visit), "source": name_in(values["source"]), **services.machine}
+        given = {**self._own.settings(visit), **services.machine}
         if services.local:
             given["cells"] = str(cache_folder() / "sweeps")
         else:
@@ -103,6 +115,11 @@ class SweepView(RunView):
         services.check_limit("prompts in a sweep", count, limits.SWEEP_PROMPTS)
         services.check_limit("prefilled tokens", settings.prompt_tokens, limits.SWEEP_PROMPT_TOKENS)
         services.check_limit("scored tokens", settings.scored_tokens, limits.SWEEP_SCORED_TOKENS)
-        work = caches * count * (settings.prompt_tokens + settings.scored_tokens)
+        read, written = settings.prompt_tokens, settings.scored_tokens * (1 + 2 * settings.outcomes)
+        if settings.scored == "replies" and not services.local:  # histories get what the replies leave
+            room = limits.SWEEP_TOKENS // (caches * count) - written
+            read = min(max(room, limits.SWEEP_HISTORY[0]), limits.SWEEP_HISTORY[1])
+            settings = settings.model_copy(update={"longest_history": read})
+        work = caches * count * (read + written)
         services.check_limit("tokens over all caches and prompts", work, limits.SWEEP_TOKENS)
         return Task(sweep, settings, shared=settings.prompts is None, long=True)

@@ -63,7 +63,7 @@ class TuneView(RunView):
             form.count("batch", "Batch for the size", 1, hint=1)
         self._own = PromptUpload(self, "Tune on my prompts")
         with gr.Accordion("Texts to tune on", open=False):
-            self._own.lay_out_column("Column to tune on")
+            self._own.lay_out_column("Column to tune on", "What to tune on")
             form.count("texts", "Texts, half of them held out", DEFAULT_TEXTS, hint=DEFAULT_TEXTS)
             form.count("prompt_tokens", "Prompt tokens in each text", PROMPT_TOKENS, hint=PROMPT_TOKENS)
             form.count("scored_tokens", "Scored tokens in each text", SCORED_TOKENS, hint=SCORED_TOKENS)
@@ -102,7 +102,9 @@ class TuneView(RunView):
                 amount = services.allowed_spec(amount)
             elif goal == "memory":
                 amount = parse_size(amount, "memory budget")
-        given = {goal: amount, "prompts": self._own.prompts(visit), **services.machine}
+        given = {goal: amount, **self._own.settings(visit), **services.machine}
+        if not services.local:
+            given["longest_history"] = limits.TUNE_PROMPT_TOKENS
         settings = self.form.settings(TuneSettings, values, **given)
         services.check_limit("texts to tune on", settings.texts, limits.TUNE_TEXTS)
         services.check_limit("prompt tokens in a text", settings.prompt_tokens, limits.TUNE_PROMPT_TOKENS)

@@ -130,10 +130,6 @@ def parse_prompts(
     return PromptSet(name, prompts, found.origin, found.notes)
 
 
-def parse_prompt_set(text: str, name: str, column: str | None = None) -> list[Prompt]:
-    return parse_prompts(text, name, column).prompts
-
-
 def is_chat_file(text: str) -> bool:
     """Whether a text that was given as one prompt looks like a file of conversations."""
     if not text.lstrip().startswith(("{", "[")):

@@ -23,7 +23,9 @@ def settings_of(lesson: Lesson, device: str = "auto", engine: str = "auto") -> M
     fields = {"device": device, "engine": engine, **lesson.settings, "model": lesson.model}
     try:
         if lesson.prompt_preset:
-            fields["prompt"] = presets.prompt(lesson.prompt_preset).text
+            preset = presets.prompt(lesson.prompt_preset)
+            talk = {name: getattr(preset, name) for name in ("system", "history", "follow_ups")}
+            fields |= {"prompt": preset.text} | {name: part for name, part in talk.items() if part}
         if unknown := sorted(set(fields) - set(kind.model_fields)):
             raise InputError(
                 f"{lesson.experiment} has no setting {unknown[0]}; it has {', '.join(kind.model_fields)}."

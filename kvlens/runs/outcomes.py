@@ -10,7 +10,7 @@ from kvlens.runs.base import Record
 Check = Literal["parses", "same_function", "same_arguments", "answer", "no_loop", "finishes", "same_reply"]
 # For each: the heading of its rate, and what is said of a reply that fails it.
 WORDING: dict[Check, tuple[str, str]] = {
-    "parses": ("JSON or call parses", "its JSON or tool call is missing or does not parse"),
+    "parses": ("JSON or call parses", "its JSON or tool call does not parse"),
     "same_function": ("same function", "it calls another function"),
     "same_arguments": ("same arguments", "its arguments or values differ"),
     "answer": ("expected answer", "it misses the expected answer"),

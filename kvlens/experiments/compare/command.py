@@ -13,10 +13,11 @@ from kvlens import presets, terminal
 from kvlens.errors import InputError
 from kvlens.experiments.compare import compare
 from kvlens.experiments.compare.opening import read_conversation
-from kvlens.experiments.compare.report import CAVEAT, by_turn
-from kvlens.experiments.compare.tables import stats_table
+from kvlens.experiments.compare.report import CAVEAT
+from kvlens.experiments.compare.tables import by_turn, stats_table
 from kvlens.experiments.compare.verdicts import verdict
 from kvlens.inputs.textfiles import read_text
+from kvlens.report.runs import provenance
 from kvlens.runs import CompareRun, CompareSettings, Progress, Watch
 
 if TYPE_CHECKING:
@@ -138,12 +139,11 @@ def _run(
 
 
 def _print(run: CompareRun) -> None:
-    console, environment = Console(), run.environment
+    console = Console()
     console.print(
         terminal.plain(
-            f"{run.settings.model}, {run.prompt_tokens:,} prompt tokens ({run.prefill} prefill), "
-            f"{environment.engine} engine on {environment.hardware} "
-            f"({environment.threads} threads). {environment.engine_note}"
+            f"{run.settings.model}, {run.prompt_tokens:,} prompt tokens ({run.prefill} prefill). "
+            f"{provenance(run)} {run.environment.engine_note}"
         )
     )
     for note in run.notes:

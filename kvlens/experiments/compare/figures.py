@@ -4,10 +4,11 @@ They are plain dicts, which `plotly.graph_objects.Figure` accepts: building its 
 milliseconds, and during a run that time would come out of the decoding that is being measured.
 """
 
+from itertools import accumulate
 from statistics import median
 from typing import Any
 
-from kvlens.experiments.compare.tables import name_of, worst_step
+from kvlens.experiments.compare.tables import by_turn, name_of, worst_step
 from kvlens.report.document import Figure
 from kvlens.report.labels import BASELINE_COLOUR, lane_colour, plot_text
 from kvlens.runs import CompareRun, Lane
@@ -24,12 +25,61 @@ HEADINGS = (  # the title and the key of each of `all_figures`
 
 
 def all_figures(run: CompareRun) -> list[Figure]:
-    return [memory_figure(run), throughput_figure(run), divergence_figure(run)]
+    """Each shows all the turns, one after another."""
+    turns = [turn for _, turn in by_turn(run)]
+    written = [0, *accumulate(max(len(lane.token_ids) for lane in turn.lanes) for turn in turns[:-1])]
+    largest = _largest(run.lanes + [lane for turn in run.earlier for lane in turn.lanes])
+    return [
+        _joined([memory_figure(turn, largest) for turn in turns], [0] * len(turns)),
+        _joined([throughput_figure(turn) for turn in turns], written),
+        _joined([divergence_figure(turn) for turn in turns], written),
+    ]
 
 
-def memory_figure(run: CompareRun) -> Figure:
+def _joined(figures: list[Figure], shifts: list[int]) -> Figure:
+    """The turns' figures, each moved to the right by its shift, with a mark where each later one begins."""
+    if len(figures) == 1:
+        return figures[0]
+    traces: dict[tuple[str, str], dict[str, Any]] = {}
+    for figure, shift in zip(figures, shifts, strict=True):
+        for trace in figure["data"]:
+            key = trace["name"], trace["line"]["color"]
+            gap = [None] * (key in traces)
+            before = traces.get(key, {"x": [], "y": []})
+            xs, ys = before["x"] + gap + [x + shift for x in trace["x"]], before["y"] + gap + trace["y"]
+            traces[key] = trace | {"x": xs, "y": ys}
+            if "meta" in trace:  # only the last turn's tokens can be opened
+                traces[key]["meta"] = trace["meta"] | {"shift": shift}
+    ranges = [
+        [end + shift for end in figure["layout"]["xaxis"]["range"]]
+        for figure, shift in zip(figures, shifts, strict=True)
+    ]
+    layout = figures[-1]["layout"]
+    layout["xaxis"]["range"] = [ranges[0][0], ranges[-1][1]]
+    layout["shapes"] = [
+        {"type": "line", "x0": x, "x1": x, "y0": 0, "y1": 1, "yref": "paper"}
+        | {"line": {"color": BASELINE_COLOUR, "width": 1}}
+        | {
+            "label": {
+                "text": f"turn {number}",
+                "textposition": "end",
+                "textangle": 0,
+                "xanchor": "left",
+                "yanchor": "top",
+            }
+        }
+        for number, (x, _) in enumerate(ranges[1:], 2)
+    ]
+    return {"data": list(traces.values()), "layout": layout}
+
+
+def _largest(lanes: list[Lane]) -> int:
+    return max((sample.cache_bytes for lane in lanes for sample in lane.memory), default=0)
+
+
+def memory_figure(run: CompareRun, largest: int = 0) -> Figure:
     """Cache held and peak allocated, above the weights, beside what a 16-bit cache would hold."""
-    largest = max((sample.cache_bytes for lane in run.lanes for sample in lane.memory), default=0)
+    largest = max(largest, _largest(run.lanes))
     unit, size = ("GiB", GIB) if largest >= GIB else ("MiB", MIB) if largest >= MIB else ("KiB", KIB)
     traces = []
     for position, lane in enumerate(run.lanes):

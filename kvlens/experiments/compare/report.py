@@ -1,25 +1,13 @@
 """A comparison's report."""
 
 from kvlens.experiments.compare import figures
-from kvlens.experiments.compare.tables import records, stats_table
+from kvlens.experiments.compare.tables import by_turn, records, stats_table
 from kvlens.experiments.compare.verdicts import verdict
-from kvlens.inputs.promptsets import excerpt
 from kvlens.report.document import Block, Chart, Report, Table, Text, Verbatim
 from kvlens.report.labels import short_spec
 from kvlens.runs import CompareRun
 
 CAVEAT = "A different text is not always a worse one: KL and agreement are measured on the reference's text."
-
-
-def by_turn(run: CompareRun) -> list[tuple[str, CompareRun]]:
-    """Each turn's heading, empty if there is only one, and the turn as if it were the whole run."""
-    if not run.earlier:
-        return [("", run)]
-    questions = [run.settings.conversation.last_question, *run.settings.follow_ups]
-    return [
-        (f"Turn {at + 1}: {excerpt(questions[at])}", run.model_copy(update={**dict(turn), "earlier": []}))
-        for at, turn in enumerate(run.turns)
-    ]
 
 
 def report(run: CompareRun) -> Report:

@@ -32,6 +32,7 @@ print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_t
 print(kvlens.cache_bytes(cache), "bytes in the cache")
 """
 _RAW = 'inputs = tokenizer(prompt, return_tensors="pt")'
+_TEMPLATED = 'inputs = tokenizer(prompt, add_special_tokens=False, return_tensors="pt")'
 _CHAT = f"""\
 if tokenizer.chat_template:
     chat = [{{"role": "user", "content": prompt}}]
@@ -46,10 +47,14 @@ def python_snippet(run: CompareRun, lane: Lane) -> str:
     settings = run.settings
     if run.environment.engine == "llama.cpp":
         return gguf_snippet(run, lane)
+    tokenize = _RAW if settings.raw else _CHAT
+    if run.prompt_text is not None:
+        settings, tokenize = settings.model_copy(update={"prompt": run.prompt_text}), _TEMPLATED
     if lane.runtime:
-        return onnx_snippet(settings, lane, _RAW if settings.raw else _CHAT)
+        return onnx_snippet(settings, lane, tokenize)
     sampled, is_multimodal = settings.temperature > 0, run.environment.multimodal
-    chat = _CHAT.replace(": prompt}", ': [{"type": "text", "text": prompt}]}') if is_multimodal else _CHAT
+    if is_multimodal:
+        tokenize = tokenize.replace(": prompt}", ': [{"type": "text", "text": prompt}]}')
     is_renamed = Version(version("transformers")).release >= (5, 27)
     return _SNIPPET.format(
         argument="cache" if is_renamed else "past_key_values",
@@ -60,7 +65,7 @@ def python_snippet(run: CompareRun, lane: Lane) -> str:
         dtype=run.environment.dtype,
         device=run.environment.device,
         prompt=settings.prompt,
-        tokenize=_RAW if settings.raw else chat,
+        tokenize=tokenize,
         spec=lane.cache,
         seed=f"set_seed({settings.seed % 2**32})  # transformers draws other numbers than KV Lens\n"
         * sampled,

@@ -2,18 +2,35 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from statistics import fmean, quantiles
 
+from kvlens.inputs.promptsets import excerpt
 from kvlens.report.document import Datum
 from kvlens.report.export import csv_text
 from kvlens.report.labels import MISSING, nats, percent, short_spec
 from kvlens.runs import CompareRun, Divergence, Lane
+from kvlens.runs.outcomes import WORDING, Check
 from kvlens.units import format_bytes
 
 
 def name_of(run: CompareRun, lane: Lane) -> str:
     """The reference goes by that name alone: `full` may also run as a lane, to show that it diverges by 0."""
     return "reference" if lane is run.lanes[0] else short_spec(lane.cache)
+
+
+def questions(run: CompareRun) -> list[str]:
+    """What each turn so far answers."""
+    return [run.settings.conversation.last_question, *run.settings.follow_ups][: len(run.earlier) + 1]
+
+
+def by_turn(run: CompareRun) -> list[tuple[str, CompareRun]]:
+    """Each turn's heading, empty if there is only one, and the turn as if it were the whole run."""
+    if not run.earlier:
+        return [("", run)]
+    alone = [run.model_copy(update={**dict(turn), "earlier": [], "status": "done"}) for turn in run.earlier]
+    turns = zip(questions(run), [*alone, run.model_copy(update={"earlier": []})], strict=True)
+    return [(f"Turn {at}: {excerpt(question)}", turn) for at, (question, turn) in enumerate(turns, 1)]
 
 
 def worst_step(lane: Lane) -> Divergence | None:
@@ -47,23 +64,34 @@ def stats_table(run: CompareRun) -> tuple[list[str], list[list[str]]]:
         "First different token": lambda lane: None if lane is run.lanes[0] else _first_difference(lane),
         "New tokens": lambda lane: f"{len(lane.token_ids):,}",
         "Expected answer": lambda lane: {True: "found", False: "not found", None: None}[lane.answer_found],
+        **{
+            f"Outcome: {WORDING[check][0]}": partial(_passed, check) for check in WORDING if check != "answer"
+        },
         "Another runtime": lambda lane: lane.runtime,
         "Kernel": lambda lane: lane.kernel,
         "Layers": _layers,
         "Error": lambda lane: lane.error,
     }
     rows = [[name, *(figure(lane) or MISSING for lane in run.lanes)] for name, figure in figures.items()]
-    headers = ["", *(name_of(run, lane) for lane in run.lanes)]
+    headers = [
+        f"turn {len(run.earlier) + 1}" * bool(run.earlier),
+        *(name_of(run, lane) for lane in run.lanes),
+    ]
     return headers, [row for row in rows if set(row[1:]) != {MISSING}]
 
 
 def to_csv(run: CompareRun) -> str:
-    """One row a lane, with figures unrounded and in plain units."""
+    """One row a lane and turn, with figures unrounded and in plain units."""
     return csv_text(records(run))
 
 
 def records(run: CompareRun) -> list[dict[str, Datum]]:
-    return [_record(run, lane) for lane in run.lanes]
+    turns = zip(by_turn(run), questions(run), strict=True)
+    return [
+        _record(turn, lane) | {"prompt": question, "turn": at}
+        for at, ((_, turn), question) in enumerate(turns, 1)
+        for lane in turn.lanes
+    ]
 
 
 def kl_percentile(lane: Lane, rank: int) -> float | None:
@@ -106,6 +134,7 @@ def _record(run: CompareRun, lane: Lane) -> dict[str, Datum]:
         "error": lane.error,
         "text": lane.text,
         "prompt": run.settings.prompt,
+        "faults": " ".join(lane.outcome.lost) if lane.outcome else None,
         "long_text_tokens": run.long_text_tokens,
         "long_text_bits_per_value": lane.long_text_bits_per_value,
     }
@@ -113,6 +142,12 @@ def _record(run: CompareRun, lane: Lane) -> dict[str, Datum]:
 
 def _known(write: Callable[[float], str], figure: float | None) -> str | None:
     return None if figure is None else write(figure)
+
+
+def _passed(check: Check, lane: Lane) -> str | None:
+    if lane.outcome is None or check not in lane.outcome.passed:
+        return None
+    return "yes" if lane.outcome.passed[check] else "NO" if check in lane.outcome.lost else "no"
 
 
 def _timed_steps(lane: Lane) -> str | None:

@@ -8,7 +8,18 @@ SURPRISE = 1.3  # times the nominal bits, beyond what scales alone would add at 
 
 
 def verdict(run: CompareRun, lane: Lane) -> str:
-    return " ".join([findings(run, lane), *asides(run, lane)])
+    return " ".join([*faults(run, lane), findings(run, lane), *asides(run, lane)])
+
+
+def faults(run: CompareRun, lane: Lane) -> list[str]:
+    """What the lane's own replies get wrong and the reference's do not. No agreement makes up for it."""
+    position = next(at for at, each in enumerate(run.lanes) if each is lane)
+    sentences = []
+    for number, turn in enumerate(run.turns, 1):
+        if (outcome := turn.lanes[position].outcome) and outcome.lost:
+            when = f"In turn {number}, unlike" if run.earlier else "Unlike"
+            sentences.append(f"{when} the reference, {' and '.join(outcome.faults)}.")
+    return sentences
 
 
 def asides(run: CompareRun, lane: Lane) -> list[str]:

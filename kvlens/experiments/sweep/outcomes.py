@@ -82,10 +82,11 @@ def _cases(run: SweepRun) -> list[Block]:
             Verbatim(lines, f"{name} on conversation {case.number}: {'; '.join(case.outcome.faults)}")
         )
     if blocks:
-        _, case = run.worst_cases[0]
+        row, case = run.worst_cases[0]
         hint = (
             "To watch one in Compare, choose it in the app. Or save this sweep, and run `kvlens compare "
-            f"--messages SWEEP.json --number {case.number}` with this model and that cache."
+            f"--messages SWEEP.json --number {case.number} --prefill {row.prefill}` with this model and "
+            "that cache."
         )
         blocks.append(Text(hint, aside=True))
     return blocks

@@ -98,7 +98,7 @@ def _method(run: TuneRun) -> str:
     if run.scored == "replies":
         each = f"is a conversation, whose last reply is scored up to {settings.scored_tokens:,} tokens"
     return (
-        f"From {source}, {run.tuning_texts} texts were tuned on and {run.held_out_texts} were held out, "
+        f"From {source}, {run.tuning_texts} texts are for tuning and {run.held_out_texts} are held out, "
         f"with no part in the choice. Each {each}. KL is in nats, ± its 95% interval over texts. It is "
         "measured at that length only, where exact tokens take a larger share of the bits than in a long "
         "context. A size is the most that the cache holds on the way to its context. A packed spec is for "

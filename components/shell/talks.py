@@ -1,0 +1,36 @@
+"""A conversation in Compare's controls and links. The prompt and the system prompt have a box each, and
+the field `history` holds all the rest as JSON."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from kvlens.errors import InputError
+from kvlens.inputs.conversation import Conversation
+
+
+def as_values(settings: Mapping[str, Any]) -> dict[str, str]:
+    """From a comparison's settings. A preset's answer comes with the preset."""
+    answer = None if settings.get("preset") else settings.get("expected_answer")
+    rest = {"follow_ups": settings.get("follow_ups", []), "answer": answer}
+    history = (settings.get("history") or Conversation()).model_copy(update=rest)
+    return {"prompt": settings["prompt"], "system": settings.get("system", ""), "history": packed(history)}
+
+
+def as_settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    rest = unpacked(values["history"])
+    history = Conversation(messages=rest.messages, tools=rest.tools) if rest.messages or rest.tools else None
+    talk = {"history": history, "follow_ups": rest.follow_ups, "expected_answer": rest.answer}
+    return {"prompt": values["prompt"], "system": values["system"], **talk}
+
+
+def packed(history: Conversation) -> str:
+    return "" if history == Conversation() else history.model_dump_json(exclude_defaults=True)
+
+
+def unpacked(text: str) -> Conversation:
+    try:
+        return Conversation.model_validate_json(text) if text else Conversation()
+    except ValidationError as error:
+        raise InputError("The earlier messages cannot be read. Clear them, or upload them again.") from error
