@@ -15,6 +15,7 @@ from starlette.routing import Route
 from kvlens import presets
 from kvlens.engines import EngineStore, hub
 from kvlens.engines.devices import available_bytes, choose_device
+from kvlens.engines.llamacpp.files import find_gguf
 from kvlens.engines.memory import prepare_profiler
 from kvlens.engines.prefetch import folder as prefetched
 from kvlens.engines.store import check_engine_name
@@ -146,7 +147,9 @@ def _menu(models: Sequence[str]) -> list[presets.ModelPreset]:
 
 def _look_up(model: str) -> presets.ModelPreset:
     name = model.replace("\\", "/").rstrip("/").rpartition("/")[2]
-    return presets.ModelPreset(id=model, name=name, parameters=hub.parameter_count(hub.load_config(model)))
+    gguf = find_gguf(model)
+    parameters = gguf.header().parameters if gguf else hub.parameter_count(hub.load_config(model))
+    return presets.ModelPreset(id=model, name=name, parameters=max(1, parameters))
 
 
 def _asking_for(password: str) -> Callable[[str, str], bool]:

@@ -1,11 +1,14 @@
 """Controls that several views have. What they hand back is checked on the server."""
 
+from functools import cache
+
 import gradio as gr
 
 from kvlens.caches import BACKENDS
 from kvlens.engines import memory_need
 from kvlens.engines.llamacpp.files import find_gguf
 from kvlens.errors import InputError
+from kvlens.presets import ModelPreset
 from kvlens.runs.runtimes import OURS, RUNTIME_NAMES
 from kvlens.units import GIB, MIB, format_bytes
 
@@ -18,8 +21,7 @@ def model_menu(view: View, label: str = "Model") -> None:
     """The field `model`."""
     services = view.services
     choices = [
-        (f"{model.name} · needs {format_bytes(memory_need(model.parameters))}", model.id)
-        for model in services.models
+        (f"{model.name} · needs {format_bytes(_bytes_needed(model))}", model.id) for model in services.models
     ]
     menu = gr.Dropdown(
         choices,
@@ -29,6 +31,12 @@ def model_menu(view: View, label: str = "Model") -> None:
         allow_custom_value=services.local,
     )
     view.form.add("model", menu, read=services.allowed_model)
+
+
+@cache
+def _bytes_needed(model: ModelPreset) -> int:
+    gguf = find_gguf(model.id)
+    return gguf.header().weight_bytes if gguf else memory_need(model.parameters)
 
 
 def is_gguf(view: View, typed: object) -> bool:

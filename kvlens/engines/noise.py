@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.functional import kl_div
 
 from kvlens import presets
@@ -23,6 +24,11 @@ def kl_floor(model: Any, tokenizer: Any) -> float | None:
         steps = [call_model(model, token, cache)[0] for token in ids[:, -SCORED:].split(1, dim=1)]
     except (RuntimeError, IndexError):  # a run will meet the same fault, and explain it
         return None
-    exact, other = (logits.cpu().double().log_softmax(-1) for logits in (at_once, torch.cat(steps)))
+    return mean_kl(at_once, torch.cat(steps))
+
+
+def mean_kl(exact: Tensor, other: Tensor) -> float | None:
+    """Of logits [tokens, vocabulary]. None if they are not numbers."""
+    exact, other = (logits.cpu().double().log_softmax(-1) for logits in (exact, other))
     kl = kl_div(other, exact, reduction="batchmean", log_target=True)
     return float(kl.clamp_min(0)) if kl.isfinite() else None

@@ -26,6 +26,8 @@ def provenance(run: Run) -> str:
 
 
 def _floor(where: Environment) -> str:
+    if where.engine == "llama.cpp":  # whose floor has another cause
+        return f" {where.engine_note}"
     if not where.kl_floor:
         return ""
     return (

@@ -20,6 +20,7 @@ from kvlens.caches.backend import Workload
 from kvlens.engines import EngineStore
 from kvlens.experiments.compare import compare
 from kvlens.experiments.compare.snippet import python_snippet
+from kvlens.report.runs import provenance
 from kvlens.runs import CompareSettings
 from tests.gguf_models import KINDS, tiny_gguf
 
@@ -94,6 +95,11 @@ def test_text_bytes_and_kl_are_llama_cpps_own(smollm, weights, capfd):
         kl = (np.exp(expected) * (expected - peer.along(prompt, reference.token_ids))).sum(-1)
         assert [step.kl for step in lane.divergence] == pytest.approx(kl, rel=1e-3, abs=1e-7)
         assert lane.token_ids == Peer(path, types).along(prompt, lane.token_ids).argmax(-1).tolist()
+    if weights == "F16":
+        assert run.environment.kl_floor is None
+    else:  # all that q8_0 then shows
+        assert lanes[0].kl_mean / 3 < run.environment.kl_floor < 3 * lanes[0].kl_mean
+        assert "any change at all" in provenance(run)
     assert lanes[1].kl_mean > lanes[0].kl_mean > 0
 
 

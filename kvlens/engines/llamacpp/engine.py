@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache
 
+from kvlens import presets
 from kvlens.caches import CacheSpec, parse_spec
 from kvlens.caches.backend import Workload
 from kvlens.caches.size import Usage
@@ -23,6 +24,7 @@ from kvlens.engines.llamacpp.files import GgufModel
 from kvlens.engines.llamacpp.header import Header
 from kvlens.engines.llamacpp.process import LlamaCppError, Process
 from kvlens.engines.llamacpp.tokenizer import GgufTokenizer
+from kvlens.engines.noise import READ, SCORED, mean_kl
 from kvlens.engines.protocol import ModelEngine, Prefill
 from kvlens.engines.templates import taking_plain_text
 from kvlens.errors import InputError
@@ -78,6 +80,20 @@ class LlamaCppEngine(ModelEngine):
         self._positions = 0  # that a new context has room for
         self._watching: tuple[Watch, Progress] | None = None
         self._tried: set[Format] = set()
+        self._kl_floor = None if header.weight_format in ("F16", "F32") else self._measure_floor(watch)
+
+    def _measure_floor(self, watch: Watch) -> float | None:
+        """With quantized weights llama.cpp rounds each layer's input, which magnifies the least change.
+
+        This is the KL between reading tokens together and one at a time, with the f16 cache both times.
+        """
+        progress = Progress("Measuring what llama.cpp's rounding does by itself")
+        ids = self.tokenizer(presets.prompts()[0].text)["input_ids"][: READ + SCORED]
+        together = Context(self._process, FULL, F16, len(ids))
+        together.decode(ids[:-SCORED], watching=(watch, progress))
+        alone = together.copy()
+        steps = [alone.decode([token], watching=(watch, progress)) for token in ids[-SCORED:]]
+        return mean_kl(together.decode(ids[-SCORED:], SCORED, (watch, progress)), torch.cat(steps))
 
     def check_cache(self, spec: CacheSpec, workload: Workload) -> None:
         """llama.cpp itself is asked, by running a token. If it dies of that, no lane has begun yet."""
@@ -185,13 +201,20 @@ class LlamaCppEngine(ModelEngine):
 
     def environment(self) -> Environment:
         build = self._process.build
+        note = f"The weights are {self._header.weight_format}, and the reference is the f16 cache."
+        if self._kl_floor:
+            note += (
+                f" With such weights any change at all costs about {self._kl_floor:.2g} nats of KL, "
+                "so a cache near that is as good as can be seen."
+            )
         return Environment(
             hardware="a GPU beside " * build["on_gpu"] + hardware_name(self.device),
             device="gpu" if build["on_gpu"] else "cpu",
             threads=torch.get_num_threads(),
             dtype="float16",
             engine=self.name,
-            engine_note=f"The weights are {self._header.weight_format}, and the reference is the f16 cache.",
+            engine_note=note,
+            kl_floor=self._kl_floor,
             weight_bytes=self.weight_bytes,
             versions=installed_versions() | {"llama-cpp-python": build["version"]},
         )
