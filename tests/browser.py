@@ -1,6 +1,7 @@
 """One app and one Chromium for all browser tests."""
 
 import shutil
+from contextlib import contextmanager
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -27,29 +28,46 @@ def browser():
 
 @pytest.fixture
 def page(browser, address):
-    """A fresh visit, which must raise no script error or dialog, and ask nothing of another host."""
-    page = browser.new_page(viewport={"width": 1440, "height": 900})
+    with visiting(browser, address) as page:
+        ready(page)
+        page.wait_for_function(f"{POINTS}.filter(Boolean).length === 3")
+        yield page
+
+
+@contextmanager
+def visiting(browser, address):
+    """The page must raise no script error or dialog, and ask nothing of another host."""
+    page = browser.new_context(viewport={"width": 1440, "height": 900}).new_page()
     page.set_default_timeout(60_000)
     faults = []
     page.on("pageerror", lambda error: faults.append(error))
     page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
     ours = (address, "blob:", "data:")
     page.on("request", lambda request: request.url.startswith(ours) or faults.append(request.url))
-    page.goto(address)
-    ready(page)
-    page.wait_for_function(f"{POINTS}.filter(Boolean).length === 3")
-    yield page
-    page.close()
+    with page.context:
+        page.goto(address)
+        yield page
     assert faults == []
 
 
 def ready(page):
-    """Until a page that was just loaded has its settings and results back."""
+    """Until the server has answered all that was done on the page, its loading included."""
     page.wait_for_selector("html[data-ready]")
 
 
 def button(page, name):
     return page.get_by_role("button", name=name, exact=True)
+
+
+def turn_to(page, *tabs):
+    for name in tabs:
+        page.get_by_role("tab", name=name, exact=True).click()
+
+
+def upload(page, name, path):
+    with page.expect_file_chooser() as chooser:
+        button(page, name).click()
+    chooser.value.set_files(path)
 
 
 def choose(page, menu, choice):

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from kvlens import presets
 from kvlens.runs import load_run, save_run
-from tests.browser import PLOTS, POINTS, SLOW, button, choose
+from tests.browser import PLOTS, POINTS, SLOW, button, choose, ready, turn_to, upload
 from tests.sample_run import HOSTILE, hostile_run
 
 pytestmark = [pytest.mark.browser, pytest.mark.real_model]
@@ -19,12 +19,6 @@ TEXTS = "[...document.querySelectorAll('#columns .text')].map(text => text.textC
 def set_length(page, tokens):
     page.get_by_role("button", name="Advanced").click()
     page.get_by_label("number input for New tokens").fill(str(tokens))
-
-
-def upload(page, name, path):
-    with page.expect_file_chooser() as chooser:
-        button(page, name).click()
-    chooser.value.set_files(path)
 
 
 def download(page, name):
@@ -48,6 +42,44 @@ def test_it_opens_on_a_recorded_run_that_fits_the_screen(page):
         assert box["y"] + box["height"] <= 900
     page.set_viewport_size({"width": 390, "height": 800})
     page.wait_for_function("document.querySelector('.plot svg').getBoundingClientRect().right <= 390")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+def test_the_marked_tokens_and_an_error_are_on_a_small_laptops_screen(page):
+    page.set_viewport_size({"width": 1280, "height": 720})
+    for mark in page.locator("#columns .text mark").all():
+        expect(mark).to_be_in_viewport()
+    page.get_by_label("Prompt text").fill("")
+    button(page, "Run").click()
+    page.evaluate("scrollTo(0, 0)")
+    expect(page.locator("#notice .error")).to_be_in_viewport(ratio=1)
+    page.get_by_label("Prompt text").fill("Mended.")
+    expect(page.locator("#notice .error")).to_have_count(0)
+
+
+def test_a_token_opens_from_the_chart_and_on_a_phone(page):
+    recorded = load_run(presets.recorded_run_path())
+    lane = recorded.lanes[2]
+    worst = max(lane.divergence, key=lambda step: step.kl)
+    ring = page.locator("#charts .plot").last.locator(".trace").last.locator(".point")
+    ring.scroll_into_view_if_needed()
+    ring.hover(force=True)
+    expect(page.locator("#charts .hoverlayer .legend")).to_be_visible()
+    ring.click(force=True)
+    expect(page.locator("#detail h3")).to_contain_text(f"Token {worst.index + 1}:")
+    expect(page.locator("#detail h4")).to_have_text(["reference", lane.cache])
+    expect(page.locator("[data-lane='2'] .chosen.worst")).to_be_in_viewport()
+
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.locator("[data-lane='2'] [data-index='5']").click()
+    expect(page.locator("#detail h3")).to_contain_text("Token 6:")
+    expect(page.locator("#detail .tops")).to_be_in_viewport(ratio=1)
+    expect(page.locator(".chosen")).to_be_in_viewport()
+    assert page.evaluate(
+        "(table => table.scrollWidth <= table.clientWidth)(document.querySelector('#stats .table'))"
+    )
+    turn_to(page, "Decide", "Pick for me")
+    ready(page)
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
 
 

@@ -77,7 +77,8 @@ const kvlens = (() => {
     state.values[key] = value;
     save();
     clearTimeout(typing);
-    typing = setTimeout(act, TYPING_MS);
+    typing = setTimeout(() => ((typing = null), act(), showReadiness()), TYPING_MS);
+    showReadiness();
   }
 
   function turn(key, value) {
@@ -172,11 +173,12 @@ const kvlens = (() => {
   }
 
   // Requests go one at a time, each with the values that those before it have left, until they arrive.
-  let last = Promise.resolve(), waiting = 0;
+  let last = Promise.resolve(), waiting = 0, unanswered = 0;
+  const showReadiness = () => document.documentElement.toggleAttribute("data-ready", !typing && !unanswered);
   function act(view, action, detail) {
     if (!action && waiting) return last; // one that has not left yet will carry the edits
-    waiting++;
-    return (last = last.then(async () => {
+    waiting++, unanswered++, showReadiness();
+    last = last.then(async () => {
       await pause(0); // for the change that a menu reports as it loses the focus
       waiting--;
       for (;;) {
@@ -189,7 +191,8 @@ const kvlens = (() => {
           await pause(RETRY_MS);
         }
       }
-    }));
+    });
+    return (last = last.finally(() => (unanswered--, showReadiness())));
   }
 
   function deliver({ file, copy }) {
@@ -255,7 +258,6 @@ const kvlens = (() => {
     last = Promise.resolve(push([...Object.keys(state.values), ...Object.keys(state.looks)]));
     addEventListener("hashchange", openAddress);
     await Promise.all([openAddress(), act()]);
-    document.documentElement.dataset.ready = "";
     listen();
   }
 
