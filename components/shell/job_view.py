@@ -128,7 +128,7 @@ class JobView(View, ABC):
     def start(self, visit: Visit, task: Task) -> None:
         self.stop(visit)  # one job a view, so that Stop reaches all of its work
         visit.job = self.services.submit(task)
-        visit.task, visit.asked, visit.progress, visit.all_due = task, visit.values, None, 0.0
+        visit.asked, visit.progress, visit.drawn_at, visit.all_due = visit.values, None, 0.0, 0.0
 
     def stop(self, visit: Visit) -> None:
         if visit.job:

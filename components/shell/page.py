@@ -9,7 +9,7 @@ from typing import Any
 import gradio as gr
 
 from kvlens.errors import InputError
-from kvlens.runner import Job, JobState, Task
+from kvlens.runner import Job, JobState
 from kvlens.runs import Progress, Run
 
 from .form import Form, Values, around
@@ -82,7 +82,6 @@ class Visit:
     notes: dict[str, Any] = field(default_factory=dict)  # whatever else the view keeps
 
     job: Job | None = None  # until the view has dealt with its end
-    task: Task | None = None
     asked: Values = field(default_factory=dict)  # when the job was started
     progress: Progress | None = None
     drawn: JobState | None = None

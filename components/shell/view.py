@@ -85,7 +85,7 @@ class View:
     ) -> gr.Button:
         self.actions[label] = action
         button = gr.Button(label, **options)
-        in_browser(button.click, f"() => kvlens.{call}({json.dumps(self.name)}, {json.dumps(label)})")
+        in_browser(button.click, f"() => void kvlens.{call}({json.dumps(self.name)}, {json.dumps(label)})")
         return button
 
     def line(self, name: str, script: str = "") -> gr.HTML:

@@ -145,7 +145,7 @@ class Wire:
         for name, visit in page.visits.items():
             view = self._views[name]
             with view.refusing(visit):
-                self._draw(visit, 0.0)
+                self._draw(visit, LATE_FRAME_SECONDS)
                 if visit.job and visit.drawn and visit.drawn.finished:
                     visit.job = None
                     view.ended(visit)
@@ -155,7 +155,7 @@ class Wire:
                     visit.known = values
                     view.show(visit, link="")
                     view.changed(visit, names)
-            self._draw(visit, 0.0)
+            self._draw(visit, LATE_FRAME_SECONDS)
             if visit.job and not visit.job.state.finished:
                 visit.job.between_steps = partial(self._draw, visit, FRAME_SECONDS)
                 visit.job.attend(PRESENCE_SECONDS)

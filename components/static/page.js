@@ -227,7 +227,7 @@ const kvlens = (() => {
         const key = state.key, reply = await post("news", {}, NEWS_TIMEOUT_MS);
         if (reply?.refused) throw new Error("No news");
         if (reply && key === state.key) takePanels(reply);
-        if (reply ? reply.due : busy) await act();
+        if (reply ? reply.due : busy) await Promise.race([act(), pause(RETRY_MS)]); // another job may go on
         busy = reply?.busy;
       } catch {
         await pause(RETRY_MS);
@@ -269,8 +269,6 @@ const kvlens = (() => {
       document.head.append(script);
     }));
 
-  // Gradio takes what its events' scripts return for their outputs.
-  const quietly = (call) => (...given) => void call(...given);
   const updated = () => onPushed();
-  return { start, watch, charts, updates, updated, enter, turn, upload, openLink, act: quietly(act) };
+  return { start, watch, charts, updates, updated, enter, turn, upload, openLink, act };
 })();

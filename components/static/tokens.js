@@ -1,6 +1,11 @@
 // A token is chosen by a click, by the arrow keys, or on the divergence chart. The server draws its detail.
-let chosen = null;
-const inspect = (lane, index) => kvlens.act("compare", "inspect", { lane: Number(lane), index: Number(index) });
+let chosen = null, answered, unanswered = 0;
+
+async function inspect(lane, index) {
+  unanswered++;
+  await kvlens.act("compare", "inspect", { lane: Number(lane), index: Number(index) });
+  unanswered--;
+}
 
 function mark() {
   const token = chosen && element.querySelector(`[data-lane="${chosen[0]}"] [data-index="${chosen[1]}"]`);
@@ -15,7 +20,6 @@ function choose(token) {
   inspect(...chosen);
 }
 
-// Until the page is laid out anew, there is nothing to scroll to.
 function reveal() {
   const token = mark();
   if (!token?.offsetParent) return;
@@ -24,8 +28,10 @@ function reveal() {
 }
 
 kvlens.watch("chosen", (place) => {
+  if (unanswered > 1) return; // the arrow keys are further on already
   chosen = place ? place.split(" ") : null;
-  requestAnimationFrame(reveal);
+  if (place !== answered) requestAnimationFrame(reveal);
+  answered = place;
 });
 new MutationObserver(mark).observe(element, { subtree: true, childList: true, attributeFilter: ["class"] });
 
