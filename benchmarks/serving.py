@@ -26,13 +26,13 @@ def serving(
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    settings = {"GRADIO_SERVER_PORT": str(port), "GRADIO_TEMP_DIR": str(folder), **environment}
+    settings = {"GRADIO_SERVER_PORT": str(port), "GRADIO_TEMP_DIR": str(folder), "KVLENS_WARM_UP": "0"}
     log = Path(folder, "log.txt")
     with log.open("w") as output:
         server = subprocess.Popen(
             [python, "-u", *arguments],
             cwd=folder,
-            env=os.environ | settings,
+            env=os.environ | settings | environment,
             stdout=output,
             stderr=output,
         )

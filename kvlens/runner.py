@@ -65,6 +65,7 @@ class Runner:
     def __init__(self, most_queued: float = math.inf, replay_seconds: float = 0.0) -> None:
         """A finished run answers identical requests for `replay_seconds`."""
         self._most_queued, self._replay_seconds = most_queued, replay_seconds
+        self.spare: Job | None = None  # see `use_spare_time`
         self._lock = threading.Condition()
         self._queue: list[_Work] = []  # the first has the turn
         self._parked: list[_Work] = []  # out of the queue while their viewers are away, or postponed
@@ -77,6 +78,11 @@ class Runner:
     @property
     def is_busy(self) -> bool:
         return bool(self._queue)
+
+    def use_spare_time(self, experiment: Experiment) -> None:
+        """For work that nobody waits for. It ends as soon as anything is submitted."""
+        with self._lock:
+            self.spare = self.submit(experiment)
 
     def submit(
         self,
@@ -97,7 +103,10 @@ class Runner:
             )
             work = None if identity is None else next(alike, None)
             if work is None:
-                if len(self._queue + self._parked) >= self._most_queued:
+                if self.spare:
+                    self.spare.cancel()
+                    self.spare = None
+                if sum(bool(other.viewers) for other in self._queue + self._parked) >= self._most_queued:
                     raise InputError(
                         f"The server is busy: its queue of {self._most_queued} runs is full. "
                         "Try again in a minute. Each lesson has a recorded run meanwhile."
@@ -139,7 +148,7 @@ class Runner:
 
     def _announce_places(self) -> None:
         wait, under_way = 0.0, sum(work.seconds > 0 for work in self._queue)
-        for place, work in enumerate(self._queue):
+        for place, work in enumerate(work for work in self._queue if work.viewers):
             if place:
                 stage = f"{'Paused for others: number' if work.snapshots else 'Number'} {place} in the queue"
                 is_held = work.long and not work.snapshots and under_way > MOST_PAUSED

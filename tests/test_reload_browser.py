@@ -109,3 +109,4 @@ def test_a_run_outlives_a_reload_and_a_cut_and_the_page_a_restart(browser, monke
             button(page, "Run").click()
             expect(caption).to_contain_text("Done")
             assert model.starts == 2
+            expect(page.locator("#connection")).to_have_count(0)

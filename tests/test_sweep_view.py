@@ -66,3 +66,6 @@ def test_from_a_prompt_set_to_compare(page, tiny_folder, tmp_path):
     page.wait_for_function(f"{PLOT}.data?.length === 2")
     report.locator(".drawing").first.locator(".point").last.click(force=True)
     expect(page.get_by_role("tab", name="Compare")).to_have_attribute("aria-selected", "true")
+    expect(page.get_by_label("Lane 1 backend")).to_have_value("llamacpp")
+    expect(page.locator("#stale")).to_contain_text("The recorded run was made with other settings")
+    expect(page.locator("#stale")).to_be_in_viewport()

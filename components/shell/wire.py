@@ -23,7 +23,7 @@ from starlette.routing import Route
 
 from kvlens.runner import JobState
 
-from . import gradio_private, limits, links
+from . import gradio_private, limits, links, warm_up
 from .page import Page, Visit, fold_of
 from .services import Services
 from .theme import ROUTES, in_browser, panel
@@ -178,7 +178,8 @@ class Wire:
         """With `due`, a job has ended, and the browser is to act so that its view can deal with that."""
         version, jobs = page.version, page.jobs  # the version first: the panels may be newer, but not older
         due = any(job.state.finished for job in jobs)
-        return {"version": version, "panels": page.shown_since(seen), "busy": bool(jobs), "due": due}
+        news = {"version": version, "panels": page.shown_since(seen), "busy": bool(jobs), "due": due}
+        return news | {"status": warm_up.status(self._services)}
 
     # Routes
 

@@ -1,11 +1,12 @@
 // The browser's end of shell/wire.py. It holds the controls' values and the panels' contents, so that a part
 // of the page that is shown late, and a page that is reloaded, has what all others have.
 const kvlens = (() => {
-  const TYPING_MS = 150, RETRY_MS = 700, IDLE_MS = 5000, NEWS_TIMEOUT_MS = 12000, ACT_TIMEOUT_MS = 90000;
+  const TYPING_MS = 150, RETRY_MS = 700, STATUS_MS = 1500, IDLE_MS = 5000;
+  const NEWS_TIMEOUT_MS = 12000, ACT_TIMEOUT_MS = 90000;
   const CUT = "No connection to the server. Trying again: your settings are kept, and a run will go on.";
   const RESTARTED = "The server was restarted. Your settings are kept, but a run that was under way has ended.";
   // Here, since the password's form comes without our stylesheet.
-  const BANNER_STYLE = `position: fixed; z-index: 9999; inset: 0 0 auto; padding: 9px 14px; border: 0; color: #fff;
+  const BANNER_STYLE = `position: sticky; z-index: 9999; top: 0; padding: 9px 14px; border: 0; color: #fff;
     background: #9a3412; font: 15px system-ui, sans-serif; cursor: pointer`;
   const same = (one, other) => JSON.stringify(one) === JSON.stringify(other);
   const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
@@ -45,10 +46,17 @@ const kvlens = (() => {
     const banner = Object.assign(document.createElement("button"), { id: "connection", textContent: text });
     banner.style = BANNER_STYLE;
     banner.onclick = () => banner.remove();
-    document.body.append(banner);
+    document.body.prepend(banner);
   }
   const announced = () => document.getElementById("connection")?.textContent;
   addEventListener("DOMContentLoaded", () => state.restarted && announce(RESTARTED)); // over the password's form too
+
+  // What the server does unasked.
+  let status;
+  function showStatus(text = "") {
+    status ??= document.body.appendChild(Object.assign(document.createElement("p"), { id: "status", role: "status" }));
+    if (status.textContent !== text) status.textContent = text;
+  }
 
   // Panels
 
@@ -135,7 +143,8 @@ const kvlens = (() => {
         location.reload(); // its menus may be others, and it may want the password
         await new Promise(() => {});
       }
-      if (announced() === CUT) announce("");
+      if (announced() === CUT || (message.action && announced() !== RESTARTED)) announce("");
+      showStatus(reply.status);
       return response.ok ? reply : null;
     } catch (error) {
       if (announced() !== CUT) announce(CUT);
@@ -195,7 +204,8 @@ const kvlens = (() => {
     return (last = last.finally(() => (unanswered--, showReadiness())));
   }
 
-  function deliver({ file, copy }) {
+  function deliver({ file, copy, busy }) {
+    if (busy && announced() === RESTARTED) announce(""); // the visitor is at work again
     if (copy) dispatchEvent(new CustomEvent("kvlens-copy"));
     if (!file) return;
     const link = document.createElement("a");
@@ -221,7 +231,8 @@ const kvlens = (() => {
   const wake = () => ((isWoken = true), endRest?.());
   async function listen() {
     for (let busy = false; ; ) {
-      if (!busy && !isWoken) await new Promise((resolve) => setTimeout((endRest = resolve), IDLE_MS));
+      const rest = status?.textContent.endsWith("…") ? STATUS_MS : IDLE_MS;
+      if (!busy && !isWoken) await new Promise((resolve) => setTimeout((endRest = resolve), rest));
       isWoken = false;
       try {
         const key = state.key, reply = await post("news", {}, NEWS_TIMEOUT_MS);
