@@ -24,7 +24,7 @@ from .compare import api
 from .compare import tab as compare
 from .decide import tab as decide
 from .learn import tab as learn
-from .shell import charts, gradio_private, theme, zerogpu
+from .shell import charts, gradio_private, theme, warm_up, zerogpu
 from .shell.first_script import FirstScript
 from .shell.host import addresses_to_join, is_local, on_space
 from .shell.services import Services
@@ -119,6 +119,8 @@ def launch(
     )
     blocks = serve(services, host, port, password, share)
     gc.freeze()  # or each full collection would go over the libraries, and halt the app for most of a second
+    if not zerogpu.is_active():
+        warm_up.start(services)
     if not local:
         print("* Public mode: visitors get the listed models only, within limits.", flush=True)
         for address in [] if on_space() else addresses_to_join(host, blocks.server_port):

@@ -1,4 +1,4 @@
-"""Work that outlives a reload, a cut and a restart. The server runs in this process, where it can be watched."""
+"""Work that outlives a reload, a cut and a restart. The server runs in this process."""
 
 import threading
 import time
@@ -17,7 +17,7 @@ PASSWORD = "bees keep warm"
 
 
 class Counting:
-    """Stands in for the model, so that the test says when a run ends. Its prompt's length counts its steps."""
+    """Stands in for the model, so that the test says when a run ends."""
 
     def __init__(self):
         self.starts, self.steps, self.may_end = 0, 0, threading.Event()
