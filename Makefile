@@ -31,7 +31,7 @@ lint: .venv/installed
 # Our imitations against llama.cpp, MLX-LM and vLLM. It needs a C++ compiler.
 # They get a folder of their own: llama.cpp is built with few optimizations, to build sooner, and must not be timed.
 ENGINES := $(CURDIR)/.venv/engines
-test-engines: .venv/engines/installed
+test-engines: .venv/engines/installed chromium
 	OMP_NUM_THREADS=1 ENGINES="$(ENGINES)" PYTHONPATH="$(ENGINES)" $(BIN)/python -m pytest -m engines tests/engines
 
 .venv/engines/installed: | .venv/installed

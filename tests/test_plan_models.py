@@ -101,6 +101,8 @@ def test_compressed_entries_are_counted_and_not_quantized(monkeypatch):
     (result,) = planned(facts, "full", tokens=255, dtype="float32").results
     assert result.stream_bytes == 4 * numbers_held(model, 255)[1]
     assert result.cache_bytes - result.stream_bytes == 2 * 16 * 64 * 4
+    (served,) = planned(facts, "half", tokens=4096, runtime="llama.cpp").results
+    assert (served.terms[0].tokens, served.bits_per_value) == (768, 16)  # the window and a batch, rounded up
     with pytest.raises(InputError, match="only unquantized"):
         planned(facts, "fp8")
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import gradio as gr
 from pydantic import ValidationError
 
+from kvlens.caches import parse_spec
 from kvlens.errors import InputError
 from kvlens.experiments.sweep import sweep
 from kvlens.experiments.sweep.grid import caches_of, separate_widths
@@ -22,7 +23,7 @@ from kvlens.runs.sweep import (
 )
 
 from ..shell import limits
-from ..shell.menus import cache_menu, model_menu, runtime_menu
+from ..shell.menus import cache_menu, is_gguf, model_menu, runtime_menu, usual_specs
 from ..shell.page import Result, Visit
 from ..shell.run_view import RunView
 from ..shell.services import Services
@@ -41,6 +42,7 @@ _INTRODUCTION = (
 class SweepView(RunView):
     def __init__(self, services: Services) -> None:
         super().__init__(services, "sweep")
+        self._specs = usual_specs()
         with gr.Row(elem_classes="workbench"):
             with gr.Column(elem_classes="controls", min_width=0):
                 self._lay_out_controls()
@@ -79,13 +81,19 @@ class SweepView(RunView):
             form.add("fresh", gr.Checkbox(label="Measure finished cells again", visible=self.services.local))
 
     def looks(self, visit: Visit) -> Looks:
-        return super().looks(visit) | self._own.looks(visit)
+        offered = self._specs
+        if is_gguf(self, visit.values["model"]):
+            offered = [(label, spec) for label, spec in offered if parse_spec(spec).backend.ggml_types()]
+        menu = {self.form.fields["caches"].control: {"choices": offered}}
+        return super().looks(visit) | self._own.looks(visit) | menu
 
     def changed(self, visit: Visit, names: list[str]) -> None:
         self._own.changed(visit, names)
         super().changed(visit, names)
 
     def follow(self, visit: Visit, name: str) -> None:
+        if name == "model" and visit.values["runtime"] != "Ollama" and is_gguf(self, visit.values[name]):
+            visit.set({"runtime": "llama.cpp"})
         if name == "answers" and visit.values[name].strip():
             visit.set({"outcomes": True})
 

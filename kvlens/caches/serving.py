@@ -256,7 +256,8 @@ RUNTIMES: dict[str, Runtime] = {
 
 
 def _has_only_windows(geometry: Geometry) -> bool:
-    return all(shape.window for shape in geometry.attention_layers)
+    """Not DeepSeek-V4, whose windows over a latent llama.cpp does keep."""
+    return not geometry.latent and all(shape.window for shape in geometry.attention_layers)
 
 
 def _window_within(geometry: Geometry, tokens: int) -> int | None:

@@ -34,13 +34,16 @@ def plan(model: ModelFacts, settings: PlanSettings, leave_out_refused: bool = Fa
     """A spec that the model can never use is an InputError, or with `leave_out_refused` a note."""
     geometry, specs, notes = model.geometry, [], list(model.notes)
     asked, cache_is_known = list(map(parse_spec, settings.caches)), bool(geometry.attention_layers)
+    left_out: dict[str, list[str]] = {}  # by reason
     for spec in asked if cache_is_known else []:
         if (reason := _refusal(spec, model, settings.runtime)) is None:
             specs.append(spec)
         elif leave_out_refused:
-            notes.append(f"{spec} is left out. {reason}")
+            left_out.setdefault(reason, []).append(str(spec))
         else:
             raise InputError(reason)
+    for reason, names in left_out.items():
+        notes.append(f"{', '.join(names)} {'are' if names[1:] else 'is'} left out. {reason}")
     if cache_is_known and not specs:
         specs = [parse_spec(UNQUANTIZED[settings.runtime][0] if settings.runtime else "full")]
     runtime = RUNTIMES[settings.runtime or OURS]
@@ -98,6 +101,8 @@ def _result(spec: CacheSpec, model: ModelFacts, settings: PlanSettings, weight_b
     if settings.runtime:
         flags = runtime.flags(spec, geometry) or ""
         notes = runtime.catches(spec, geometry) if min(spec.backend.bits) < 16 else []
+    terms = list(sizer.terms(tokens, batch))  # with the tokens that the runtime reserves
+    numbers = batch * sum(at.layers * at.kv_heads * (at.key_dim + at.value_dim) * at.tokens for at in terms)
     return PlanResult(
         cache=str(spec),
         flags=flags,
@@ -105,7 +110,7 @@ def _result(spec: CacheSpec, model: ModelFacts, settings: PlanSettings, weight_b
         state_bytes=state,
         stream_bytes=streams,
         bytes_per_token=size / (tokens * batch),
-        bits_per_value=8 * (size - state - streams) / geometry.values_cached(tokens, batch),
+        bits_per_value=8 * (size - state - streams) / numbers,
         total_bytes=weight_bytes + size,
         fits=size <= room,
         longest_context=None if limited_by == "nothing" else longest,
@@ -113,7 +118,7 @@ def _result(spec: CacheSpec, model: ModelFacts, settings: PlanSettings, weight_b
         largest_batch=sizer.largest_batch(tokens, room),
         problem=_problem(spec, model, Workload(batch, tokens)),
         notes=[*notes, *([f"Planned, but {missing}"] if missing else [])],
-        terms=list(sizer.terms(tokens, batch)),
+        terms=terms,
         curve=[
             Point(
                 tokens=length,

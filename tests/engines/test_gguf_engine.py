@@ -139,18 +139,7 @@ def test_a_conversation_with_tools_goes_through_the_files_template(cli, file, tm
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
     tools = [{"type": "function", "function": {"name": "look", "parameters": {}}}]
     (tmp_path / "chat.json").write_text(json.dumps({"messages": messages, "tools": tools}))
-    status, out, err = cli(
-        "compare",
-        "--model",
-        file,
-        "--messages",
-        tmp_path / "chat.json",
-        "--json",
-        "--cache",
-        "q8_0",
-        "--cache",
-        "q4_0",
-    )
+    status, out, err = cli("compare", "--model", file, "--messages", tmp_path / "chat.json", "--json")
     assert status == 0, err
     run = json.loads(out)
     assert run["prompt_tokens"] == len("[tool look]<system>Be brief.$<user>Hi$<assistant>")

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from kvlens.engines import EngineStore
 
 DEFAULT_CACHES = ["quanto:2", "packed:2"]
+GGUF_CACHES = ["llamacpp:8", "llamacpp:4"]
 
 
 def command(
@@ -87,7 +88,7 @@ def command(
         device=device,
         engine=engine,
     )
-    terminal.run_experiment(partial(_run, quant_config), settings, save, as_json, _print)
+    terminal.run_experiment(partial(_run, quant_config, not cache), settings, save, as_json, _print)
 
 
 def _asked(
@@ -127,9 +128,12 @@ def _gaudi_spec(path: Path, model: str) -> str:
 
 
 def _run(
-    quant_config: Path | None, settings: CompareSettings, store: "EngineStore", watch: Watch
+    quant_config: Path | None, by_default: bool, settings: CompareSettings, store: "EngineStore", watch: Watch
 ) -> Iterator[CompareRun]:
+    from kvlens.engines.llamacpp.files import find_gguf
 
+    if by_default and find_gguf(settings.model):
+        settings = settings.model_copy(update={"caches": GGUF_CACHES})
     if quant_config is not None:
         caches = [*settings.caches, _gaudi_spec(quant_config, settings.model)]
         settings = settings.model_copy(update={"caches": caches})
