@@ -145,6 +145,12 @@ def test_figures_are_read_from_the_run():
     assert figures["same_after"] == sum(ours == theirs for ours, theirs in pairs) / len(pairs)
 
 
+def test_a_figure_that_is_named_like_a_backend_does_not_hide_its_lane():
+    each = lesson("growth")
+    assert "packed" in each.figures
+    assert 3 < Reading(each, recorded_run(each)).values["long_saving"] < 4
+
+
 def test_a_cache_is_not_taken_for_another_of_its_backend():
     each = lesson("deploy")
     run = recorded_run(each)

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import BaseModel
 
+from kvlens.caches import BACKENDS
 from kvlens.errors import InputError
 from kvlens.lessons.files import PATH_STEP, Lesson, Quantity
 
@@ -71,6 +72,10 @@ def _follow(path: str, run: type[BaseModel], figures: Types, caches: list[str] |
 def _select(items: Any, selector: str, so_far: str, figures: Types, caches: list[str] | None) -> Any:
     if (item := _item_of(items)) is None:
         raise InputError(f"{so_far} is no list, so [{selector}] cannot follow it.")
+    if (
+        "cache" in _fields(item) and selector.partition(":")[0] in BACKENDS
+    ):  # though a figure may have that name
+        figures = {}
     ends = selector.split(":")
     if all(not end or _INDEX.fullmatch(end) or figures.get(end) is float for end in ends):
         members = get_args(items)

@@ -60,10 +60,10 @@ class Reading:
             selector = named
         if isinstance(items, dict):
             return items[selector]
-        try:
-            ends = [int(self.values.get(end, end)) if end else None for end in selector.split(":")]
-        except ValueError:
-            return {next(iter(dict(item).values())): item for item in reversed(items)}[selector]
+        for item in items:  # first, since packed:4 is a slice too once a figure is called packed
+            if isinstance(item, dict) and next(iter(item.values())) == selector:
+                return item
+        ends = [int(self.values.get(end, end)) if end else None for end in selector.split(":")]
         return items[ends[0]] if len(ends) == 1 else items[slice(*ends)]
 
     def holds(self, claim: str) -> bool:

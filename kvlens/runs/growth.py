@@ -24,6 +24,7 @@ class GrowthPoint(Record):
 
 class GrowthLane(Record):
     cache: str
+    long_text_bits_per_value: float | None = None  # projected, at the run's `long_text_tokens`
     points: list[GrowthPoint] = Field(default=[], max_length=MOST_BATCHES)  # the smallest batch first
 
 
@@ -31,4 +32,5 @@ class GrowthRun(Run):
     kind: Literal["growth"] = "growth"
     settings: GrowthSettings
     cached_tokens: AtLeastOne  # of each conversation
+    long_text_tokens: int | None = None
     lanes: list[GrowthLane] = Field(max_length=MOST_LANES)

@@ -11,6 +11,7 @@ from kvlens.engines import EngineStore, Prefill, TransformersEngine
 from kvlens.engines.devices import available_bytes
 from kvlens.engines.text import check_prompt, encode_prompt
 from kvlens.errors import InputError
+from kvlens.measure.sizes import long_text_size
 from kvlens.runs import Progress, Watch, ignore
 from kvlens.runs.growth import GrowthLane, GrowthPoint, GrowthRun, GrowthSettings
 from kvlens.units import format_bytes
@@ -29,14 +30,24 @@ def growth(
         _check_backend_and_fit(engine, spec, len(ids) + 1, batches[-1])
     prefill = engine.prefill(ids, watch)
 
-    run = GrowthRun(environment=engine.environment(), settings=settings, cached_tokens=len(ids) + 1, lanes=[])
+    long_text = {str(spec): long_text_size(spec, engine.geometry, engine.dtype.itemsize) for spec in specs}
+    run = GrowthRun(
+        environment=engine.environment(),
+        settings=settings,
+        cached_tokens=len(ids) + 1,
+        long_text_tokens=long_text[str(specs[0])][0],
+        lanes=[],
+    )
     points: dict[str, list[GrowthPoint]] = {str(spec): [] for spec in specs}
     for batch in batches:
         for spec in specs:
             watch(Progress(f"Serving {batch} at once with {spec}", batch / batches[-1]))
             held = _bytes_held(engine, spec, prefill, batch)
             points[str(spec)].append(GrowthPoint(batch=batch, cache_bytes=held))
-            lanes = [GrowthLane(cache=cache, points=so_far) for cache, so_far in points.items()]
+            lanes = [
+                GrowthLane(cache=cache, long_text_bits_per_value=long_text[cache][1], points=so_far)
+                for cache, so_far in points.items()
+            ]
             run = run.model_copy(update={"lanes": lanes})
             yield run
     yield run.model_copy(update={"status": "done"})
