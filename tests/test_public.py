@@ -1,5 +1,6 @@
 """A public server, as its visitors and `gradio_client` meet it."""
 
+import json
 import os
 import pickle
 import socket
@@ -155,6 +156,15 @@ def test_the_address_to_join_is_each_interface_that_others_can_reach(monkeypatch
     )
     assert host.addresses_to_join("0.0.0.0", 7860) == ["http://192.168.1.20:7860"]
     assert host.addresses_to_join("127.0.0.1", 7860) == []
+
+
+def test_a_small_file_of_many_lanes_and_tokens_is_not_drawn():
+    run = json.loads(presets.recorded_run_path().read_text(encoding="utf-8"))
+    run["lanes"][0] |= {"token_ids": [1] * 400, "pieces": ["a"] * 400}
+    run["lanes"] += [{"cache": "half", "nominal_bits": 16}] * 60
+    tab = Tab("compare", local=False)
+    tab.upload("Open a saved run", "wide.json", json.dumps(run | {"reference_top": [[]] * 400}))
+    assert "at most 20,000 tokens over all of a run's lanes" in tab.text("file-notice")
 
 
 def test_a_task_and_its_run_pickle():

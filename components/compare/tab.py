@@ -118,6 +118,8 @@ class CompareTab(JobView):
     def draw(self, result: Result | None) -> Frame:
         assert result is not None
         run = _comparison(result.run)
+        drawn = len(run.lanes) * max(len(lane.pieces) for lane in run.lanes)
+        self.services.check_limit("tokens over all of a run's lanes", drawn, limits.PUBLIC_DRAWN_TOKENS)
         return self.draw_quickly(result) | {
             "verdicts": explained(views.verdict_row(run)),
             "charts": charts.payload(figures.all_figures(run)),

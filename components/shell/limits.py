@@ -14,6 +14,7 @@ PUBLIC_NEW_TOKENS = 256
 PUBLIC_PROMPT_BYTES = 12_000  # in UTF-8, which follows the number of tokens more closely than characters do
 PUBLIC_TURNS, PUBLIC_TALK_TOKENS = 5, 512  # and new tokens over all turns
 PUBLIC_ENTRIES = 10_000  # lines or items in a file of prompts
+PUBLIC_DRAWN_TOKENS = 20_000  # of an opened run: each lane is drawn at each of the reference's tokens
 PUBLIC_SPEC_CHARACTERS = 500
 PUBLIC_BUCKET = 1024
 PUBLIC_RESIDUAL = 32  # at least

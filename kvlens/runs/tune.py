@@ -80,8 +80,8 @@ class TuneRun(Run):
     notes: list[str] = Field(default=[], max_length=64)  # whatever was done to the prompts
     tuning_texts: int
     held_out_texts: int
-    sensitivity: list[Sensitivity] = []
+    sensitivity: list[Sensitivity] = Field(default=[], max_length=1024)
     spec: str | None = None  # the answer, which is settled before any held-out text is read
     layer_bits: dict[int, tuple[int, int]] = {}  # of the answer's keys and values
     meets_limit: bool | None = None  # on the tuning texts, with a margin; None with a budget
-    trials: list[Trial] = []  # the answer first, then what it is set beside
+    trials: list[Trial] = Field(default=[], max_length=64)  # the answer first, then what it is set beside
