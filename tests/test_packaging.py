@@ -51,8 +51,10 @@ def test_an_install_runs_the_app_and_the_command_line_from_any_folder(tmp_path, 
         [sys.executable, "-m", "kvlens", *arguments], cwd=elsewhere, env=os.environ | environment
     )
     assert [lane["cache"] for lane in json.loads(output)["lanes"]] == ["full", "half"]
-    with serving(elsewhere, ["-m", "kvlens", "app"], **environment) as address:
-        assert "Recorded run" in urllib.request.urlopen(address + "config").read().decode()
+    shutil.copy(ROOT / "tests" / "released" / "73172e1" / "lesson.toml", elsewhere)
+    with serving(elsewhere, ["-m", "kvlens", "app", "--lessons", "."], **environment) as address:
+        page = urllib.request.urlopen(address + "config").read().decode()
+    assert ("Recorded run" in page, "Does the method matter?" in page) == (True, True)
 
 
 def test_only_the_space_and_make_have_a_ceiling_on_torch():
