@@ -43,6 +43,7 @@ def test_a_saved_run_and_then_its_link_restore_its_settings(kind):
     saved = load_run(RELEASE / f"{kind}.json").settings
     tab = Tab(kind).upload(OPEN, "run.json", (RELEASE / f"{kind}.json").read_bytes())
     assert (tab.text("file-notice"), tab.text("stale")) == ("Opened run.json, with its settings.", "")
+    assert None not in [value for name, value in tab.values.items() if not name.endswith(("bits", "preset"))]
     names = (set(tab.values) | {"caches", "like"}) & set(type(saved).model_fields) - {"preset"}
     for restored in (tab, Tab(kind).open_link(tab.make_link())):
         assert restored.order().settings.model_dump(include=names) == saved.model_dump(include=names)

@@ -75,7 +75,7 @@ class Field:
                 return int(text) if text.isdecimal() else float(text)
             except ValueError:
                 return None
-        return self.clean(text or None)
+        return self.clean(text) if text else self.default
 
     def check(self, value: Any) -> None:
         """Nothing that only a browser enforces is relied on."""
