@@ -85,9 +85,15 @@ def test_a_multimodal_model_runs_on_text_and_its_snippet_does_too(wrapped, capsy
 
 
 @pytest.mark.real_model
-def test_a_cache_serves_a_question_about_an_image():
+def test_smolvlm_answers_on_text_and_about_an_image():
+    store, question = EngineStore(), "What is the capital of France? Answer in a sentence."
+    settings = CompareSettings(
+        model=SMOLVLM, prompt=question, caches=["half"], max_new_tokens=6, device="cpu"
+    )
+    assert all("Paris" in lane.text for lane in list(compare(settings, store))[-1].lanes)
+
     processor = AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False)
-    model = AutoModelForMultimodalLM.from_pretrained(SMOLVLM, dtype=torch.float32)
+    model = store.get(SMOLVLM, "cpu").model
     parts = [{"type": "image"}, {"type": "text", "text": "What color is the square? Answer in one word."}]
     text = processor.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
     image = Image.new("RGB", (64, 64), "white")

@@ -54,7 +54,9 @@ def test_the_command_plans_llama_cpps_caches_beside_the_stored_weights(cli, file
     document, values = json.loads(out), 1024 * 2 * 2 * 128
     assert (status, document["weight_format"]) == (0, "Q4_0")
     assert 0.9 * file.stat().st_size < document["weight_bytes"] < file.stat().st_size
-    assert [each["cache_bytes"] for each in document["results"]] == [values * n // 32 for n in (64, 34, 18)]
+    sizes = {each["cache"]: each["cache_bytes"] * 32 / values for each in document["results"]}  # of a block
+    assert sizes.items() >= {"half": 64, "llamacpp:8": 34, "llamacpp:q5_0": 22, "llamacpp:4": 18}.items()
+    assert document["settings"]["runtime"] == "llama.cpp"
 
 
 def test_a_recurrent_hybrid_and_a_window_that_llama_cpp_ignores(tmp_path):

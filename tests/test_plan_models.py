@@ -146,6 +146,13 @@ def test_a_quantization_config_sets_the_weights_size_unless_bits_are_given(setti
     assert planned(facts, "half", weight_bits=16).weight_bytes == 2 * (MATRICES + OTHERS)
 
 
+def test_mlx_quantizes_the_embeddings_too():
+    made = planned(
+        describe_model("mlx", LLAMA | {"quantization_config": {"bits": 4, "group_size": 64}}), "half"
+    )
+    assert made.weight_bytes == (MATRICES + 2 * 1000 * 128) * 4.5 / 8 + 2 * 5 * 128
+
+
 def test_modules_that_are_left_out_stay_16_bit():
     settings = {"quant_method": "fp8", "modules_to_not_convert": ["model.layers.*.self_attn", "mlp.gate"]}
     made = planned(describe_model("quantized", LLAMA | {"quantization_config": settings}), "half")
