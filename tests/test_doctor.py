@@ -16,7 +16,7 @@ from kvlens.kernels import attention
 
 @pytest.fixture
 def no_compiling(monkeypatch):
-    monkeypatch.setattr(attention, "fused_kernel", lambda device: attention.Kernel("numba", module=object()))
+    monkeypatch.setattr(attention, "fused_kernel", lambda device: attention.Kernel("torch"))
     monkeypatch.delenv("KVLENS_KERNELS", raising=False)
 
 
