@@ -197,6 +197,7 @@ def test_a_reply_runs_through_the_token_that_ends_it(template):
     tokenizer = chat_tokenizer(template)
     for reply, text in [
         ({"content": "Hi"}, "Hi"),
+        ({"calls": [Call(name="f")]}, "<call>f{}"),
         ({"content": "So", "calls": [Call(name="f")]}, "So<call>f{}"),
     ]:
         ids = ChatFormat(tokenizer).reply_ids(TIDE, Message(role="assistant", **reply), {EOS})

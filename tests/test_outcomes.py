@@ -38,6 +38,24 @@ def test_planted_faults_in_a_call(wrap, text, first_fault):
     assert outcome.passed["same_reply"] == (text == CALL)
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        "[get_tide(port='Leith')]",
+        'get_tide{"port": "Leith"}',
+        "<tool_call>\n<function=get_tide>\n<parameter=port>\nLeith\n</parameter>\n</function>\n</tool_call>",
+        '<invoke name="get_tide"><parameter name="port">Leith</parameter></invoke>',
+    ],
+)
+def test_calls_in_a_models_own_syntax(call):
+    def lost(text, reference=call):
+        return judge(reply(text), reply(reference), tools=["get_tide", "get_wind"]).lost[:1]
+
+    assert lost("Let me see. " + call) == lost(PROSE, reference="I could use get_tide for that.") == []
+    assert lost(call.replace("get_tide", "get_wind")) == lost(PROSE) == ["same_function"]
+    assert lost(call.replace("Leith", "Perth")) == lost(call[:-2]) == ["same_arguments"]
+
+
 def test_plain_json():
     reference = reply('```json\n{"a": [1, 2]}\n```')
     assert judge(reply('{"a":[1,2]}'), reference).lost == []

@@ -124,6 +124,7 @@ def test_text_files(read):
         ("set.jsonl", '{"text": "a"}\n{"text": "\\ud800"}\n', {}, "line 2 is not text"),
         ("set.json", '[\n"a",\n"b"\n"c"]', {}, "line 4 is not valid JSON"),
         ("set.json", "[" * 100_000, {}, "not valid JSON"),
+        pytest.param("set.csv", "a," * 20_000, {}, "over 10,000 cells", id="wide"),
         ("set.xlsx", "PK\x03\x04", {}, "not a plain text file"),
         ("set.txt", "One.", {"split": "words"}, "Unknown split"),
     ],

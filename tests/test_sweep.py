@@ -279,4 +279,4 @@ def test_prompts_with_one_long_preamble_do_not_count_as_many(run):
     preamble = " ".join(map(str, range(100)))
     done = run(caches=["half"], prompts=[f"{preamble} Question {n}" for n in range(5)], count=2)[-1]
     assert any("(4 of them) were left out" in note for note in done.notes)
-    assert len(set(done.prompts)) == len(done.prompts)
+    assert len(done.prompts) == 1 and done.rows[1].figures.kl_mean.interval is None

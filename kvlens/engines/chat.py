@@ -1,6 +1,7 @@
 """A conversation as a model reads it: through its own chat template, wherever that has a place for it."""
 
 import json
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import groupby
@@ -42,8 +43,9 @@ class ChatFormat:
         prompt = self.prompt_text(conversation)
         whole = self._text(conversation.with_messages([*conversation.messages, reply]), asks=False)
         start = shared_length(prompt, whole)
-        if start < len(prompt) and reply.content.strip():  # it writes a past turn unlike a coming one
-            start = max(start, whole.rfind(reply.content.strip()))
+        if start < len(prompt):  # it writes a past turn unlike a coming one, as with an open <think>
+            start = len(re.sub(r"<[^<>\s]*\Z", "", whole[:start]))  # never from the middle of a tag
+            start = max(start, whole.rfind(reply.content.strip()) if reply.content.strip() else 0)
         ids = self._after(self._ids(prompt, first=True), whole) or self._ids(whole[start:])
         end = next((at + 1 for at, token in enumerate(ids) if token in stop_tokens), len(ids))
         return ids[:end]

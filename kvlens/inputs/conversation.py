@@ -48,11 +48,19 @@ class Conversation(_Part):
         asked = [message.content for message in self.messages if message.role == "user"]
         return ["", *asked, *self.follow_ups][-1]
 
+    @property
+    def tool_names(self) -> list[str]:
+        return [str(tool["name"]) for tool in self.tools if tool.get("name")]
+
     def with_messages(self, messages: list[Message]) -> Self:
         return self.model_copy(update={"messages": messages})
 
     def then(self, role: Role, content: str) -> Self:
         return self.with_messages([*self.messages, Message(role=role, content=content)])
+
+    def after(self, reply: str, question: str) -> Self:
+        """The space before a written reply is its template's, and would be doubled."""
+        return self.then("assistant", reply.removeprefix(" ")).then("user", question)
 
     def before_reply(self) -> tuple[Self, Message | None]:
         """What the last reply answers, and that reply if the conversation ends with it."""

@@ -103,7 +103,7 @@ def parse_prompts(
     suffix = Path(name).suffix.lower()
     is_json = suffix in (".jsonl", ".ndjson", ".json") or _JSON_OBJECT.match(text)
     try:
-        items = records.items_of(text) if is_json else None
+        items = records.items_of(text, most_entries and most_entries + 1) if is_json else None
         if most_entries and (text.count("\n") if items is None else len(items)) > most_entries:
             raise InputError(
                 f"it has over {most_entries:,} lines or items, the limit here. Use a part of it."
@@ -135,11 +135,10 @@ def is_chat_file(text: str) -> bool:
     if not text.lstrip().startswith(("{", "[")):
         return False
     try:
-        items = records.items_of(text) or records.lines_of(text.lstrip().partition("\n")[0])
+        items = records.items_of(text, first=10) or records.lines_of(text.lstrip().partition("\n")[0])
     except InputError:
         return False
-    values = [item.value for item in items[:10]]
-    return any(isinstance(value, dict) for value in values) and records.holds_chats(items[:10])
+    return any(isinstance(item.value, dict) for item in items) and records.holds_chats(items)
 
 
 def _from_text(text: str, split: str) -> list[str]:

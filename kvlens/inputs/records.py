@@ -18,8 +18,8 @@ class Item(NamedTuple):
     value: Any  # an InputError for a line that is not JSON
 
 
-def items_of(text: str) -> list[Item] | None:
-    """Those of a file that is one JSON document; None if it may have one on each line."""
+def items_of(text: str, first: int | None = None) -> list[Item] | None:
+    """Those of a file that is one JSON document, or the `first` of them; None if it may have one on each line."""
     try:
         whole = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -31,7 +31,7 @@ def items_of(text: str) -> list[Item] | None:
     if isinstance(whole, dict) and isinstance(whole.get("prompts"), list):
         whole = whole["prompts"]
     values = whole if isinstance(whole, list) else [whole]
-    return [Item(f"item {number}", value) for number, value in enumerate(values, 1)]
+    return [Item(f"item {number}", value) for number, value in enumerate(values[:first], 1)]
 
 
 def lines_of(text: str) -> list[Item]:

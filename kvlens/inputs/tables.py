@@ -11,6 +11,7 @@ from kvlens.errors import InputError
 from kvlens.inputs.found import USUAL_NAMES, Found, expected_answer, find_name, listed
 from kvlens.inputs.textfiles import MAX_FILE_BYTES
 
+MOST_COLUMNS = 10_000
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # read_text lets no such character through
 _SAMPLE_CHARACTERS = 200_000  # that the delimiter is told from
@@ -171,6 +172,10 @@ def _split(text: str, delimiter: str, strict: bool = True, quoted: bool = True) 
     rows, line = [], 1
     try:
         for cells in reader:
+            if len(cells) > MOST_COLUMNS and strict:
+                raise InputError(
+                    f"line {line} has over {MOST_COLUMNS:,} cells. Keep only the columns that you need."
+                )
             if (row := _Row(line, [cell.strip() for cell in cells])).filled:
                 rows.append(row)
             line = reader.line_num + 1

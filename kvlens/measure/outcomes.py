@@ -1,18 +1,16 @@
 """Whether a cache's reply still does what the reference's does."""
 
-import json
-import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kvlens.measure.answers import contains_answer
+from kvlens.measure.calls import Calls, json_calls, json_in, names_of, other_calls
 from kvlens.runs.outcomes import Check, Outcome
 
 LOOP_COPIES, LOOP_TOKENS = 3, 32  # a loop is at least this many copies of something, and this long
 PATIENCE = 2  # a reply never finishes if it is unfinished at this many times the reference's length
-_OPENING = re.compile(r'\{\s*["}]|\[\s*[{"]|\A\s*\[')
-_STRAY = re.compile(r'\s*([}\]]|,\s*")')  # after a value, it shows that a bracket was closed too early
-_WRAPPING = re.compile(r"```\w*|<[^<>]{1,30}>|\[TOOL_CALLS\]|[\s,;]")
+
+Checks = dict[Check, bool]
 
 
 class Reply(NamedTuple):
@@ -21,48 +19,46 @@ class Reply(NamedTuple):
     ended: bool  # by itself, and not at a limit
 
 
-class _Json(NamedTuple):
-    values: list[Any]
-    is_bare: bool  # no prose stands around them
-
-    @property
-    def calls(self) -> list[tuple[str, Any]]:
-        items = (item for value in self.values for item in (value if isinstance(value, list) else [value]))
-        return [call for item in items if (call := _as_call(item))]
-
-
-def judge(reply: Reply, reference: Reply, answer: str | None = None, logged: str = "") -> Outcome:
+def judge(
+    reply: Reply, reference: Reply, answer: str | None = None, logged: str = "", tools: Sequence[str] = ()
+) -> Outcome:
     """Nothing that the reference also gets wrong is held against the reply. `logged` is the reply in the
-    user's file, which shows where the reference's call is the wrong one."""
-    passed, theirs = _checks(reply, reference, answer), _checks(reference, reference, answer)
-    if "same_function" in passed and (wanted := _calls_in(logged)):
-        called = _calls_in(reference.text)
-        if _names(called) != _names(wanted) or called != wanted == _calls_in(reply.text):
-            del passed["same_function"], passed["same_arguments"]
+    user's file, which shows where the reference's call is the wrong one. `tools` are the names on offer."""
+    passed, theirs = (_checks(each, reference, answer, logged, tools) for each in (reply, reference))
     lost = [check for check in passed if theirs[check] and not passed[check]]
-    if "finishes" in lost and len(reply.token_ids) < PATIENCE * len(reference.token_ids):
+    if "finishes" in lost and _was_cut(reply, reference):
         lost.remove("finishes")
     gained = [check for check in passed if passed[check] and not theirs[check]]
     return Outcome(passed=passed | {"same_reply": reply.text == reference.text}, lost=lost, gained=gained)
 
 
-def _checks(reply: Reply, reference: Reply, answer: str | None) -> dict[Check, bool]:
-    checks: dict[Check, bool] = {}
-    ours, theirs = _json_in(reply.text), _json_in(reference.text)
-    # A reply that a limit cut off, before it was much longer than the reference's, might yet have closed.
-    was_cut = not reply.ended and len(reply.token_ids) < PATIENCE * len(reference.token_ids)
-    if theirs and (ours or not was_cut):
-        if theirs.calls:
-            calls = _calls_in(reply.text)
-            checks["parses"] = bool(calls)
-            checks["same_function"] = _names(calls) == _names(theirs.calls)
-            checks["same_arguments"] = calls == theirs.calls
-        elif theirs.is_bare:
-            checks["parses"] = ours is not None and ours.is_bare
-            checks["same_arguments"] = ours == theirs
+def _checks(reply: Reply, reference: Reply, answer: str | None, logged: str, tools: Sequence[str]) -> Checks:
+    checks: Checks = {}
+    ours, theirs = json_in(reply.text), json_in(reference.text)
+    is_whole = ours is not None or not _was_cut(reply, reference)
+    if theirs and theirs.calls:
+        if is_whole:
+            calls, wanted = json_calls(reply.text), json_calls(logged)
+            checks = {"parses": bool(calls), **_same_calls(calls, theirs.calls, wanted)}
+    elif reference.ended and (called := other_calls(reference.text, tools)):
+        if not _was_cut(reply, reference):
+            checks = _same_calls(other_calls(reply.text, tools), called, other_calls(logged, tools))
+    elif theirs and theirs.is_bare and is_whole:
+        checks = {"parses": ours is not None and ours.is_bare, "same_arguments": ours == theirs}
     if answer is not None:
         checks["answer"] = contains_answer(reply.text, answer)
     return checks | {"no_loop": not loops(reply.token_ids), "finishes": reply.ended}
+
+
+def _same_calls(calls: Calls, theirs: Calls, wanted: Calls) -> Checks:
+    if wanted and (names_of(theirs) != names_of(wanted) or theirs != wanted == calls):
+        return {}
+    return {"same_function": names_of(calls) == names_of(theirs), "same_arguments": calls == theirs}
+
+
+def _was_cut(reply: Reply, reference: Reply) -> bool:
+    """By a limit, before it was much longer than the reference's. It might yet have come right."""
+    return not reply.ended and len(reply.token_ids) < PATIENCE * len(reference.token_ids)
 
 
 def loops(token_ids: Sequence[int]) -> bool:
@@ -73,39 +69,3 @@ def loops(token_ids: Sequence[int]) -> bool:
             if period + repeated >= max(LOOP_COPIES * period, LOOP_TOKENS):
                 return True
     return False
-
-
-def _json_in(text: str) -> _Json | None:
-    """None if it has none, or if any of it is broken."""
-    text = text.rpartition("</think>")[2]
-    values, prose, at = [], "", 0
-    while opening := _OPENING.search(text, at):
-        start = opening.start() + len(opening[0]) - len(opening[0].lstrip())
-        prose += text[at:start]
-        try:
-            value, at = json.JSONDecoder().raw_decode(text, start)
-        except (ValueError, RecursionError):
-            if text.startswith("[TOOL_CALLS]", start):
-                at = start + len("[TOOL_CALLS]")
-                continue
-            return None
-        if _STRAY.match(text, at):
-            return None
-        values.append(value)
-    return _Json(values, not _WRAPPING.sub("", prose + text[at:])) if values else None
-
-
-def _calls_in(text: str) -> list[tuple[str, Any]]:
-    found = _json_in(text)
-    return found.calls if found else []
-
-
-def _names(calls: list[tuple[str, Any]]) -> list[str]:
-    return [name for name, _ in calls]
-
-
-def _as_call(item: Any) -> tuple[str, Any] | None:
-    match item.get("function", item) if isinstance(item, dict) else None:
-        case {"name": str(name), "arguments": arguments} | {"name": str(name), "parameters": arguments}:
-            return name, arguments
-    return None

@@ -59,7 +59,7 @@ class Reader:
         while (conversation := sample.conversation) and conversation.follow_ups:
             reply = self.write(sample, self.prefill(sample, watch), most, watch)
             question, *later = conversation.follow_ups
-            conversation = conversation.then("assistant", reply.text).then("user", question)
+            conversation = conversation.after(reply.text, question)
             history = ChatFormat(self._engine.tokenizer).prompt_ids(conversation)
             shares = history[: sample.shared] == sample.history[: sample.shared]
             conversation = conversation.model_copy(update={"follow_ups": later})

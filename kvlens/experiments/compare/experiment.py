@@ -152,7 +152,7 @@ class _Comparison:
     def next_turn(self, talk: Talk, question: str) -> Generator[CompareRun, None, Talk]:
         """Every cache holds the reference's reply, and reads only what comes after it."""
         engine, before, reply = self._engine, talk.run, talk.run.lanes[0]
-        conversation = talk.conversation.then("assistant", reply.text).then("user", question)
+        conversation = talk.conversation.after(reply.text, question)
         held = talk.prompt_ids + reply.token_ids[:-1]
         said = held + [token for token in reply.token_ids[-1:] if token not in engine.stop_tokens]
         prompt_ids = said + self._chat.ids_after_reply(conversation, said)

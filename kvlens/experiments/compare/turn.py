@@ -57,7 +57,8 @@ class LiveTurn:
         if self._reference.finished and self._reference.error is None:
             for lane in self.lanes:
                 if lane.finished and lane.error is None and lane.outcome is None:
-                    lane.outcome = judge(self._reply(lane), self._reply(self._reference), lane.answer)
+                    theirs, tools = self._reply(self._reference), self._run.settings.conversation.tool_names
+                    lane.outcome = judge(self._reply(lane), theirs, lane.answer, tools=tools)
         columns = [lane.snapshot(lane is self._reference) for lane in self.lanes]
         return self._run.model_copy(update={"lanes": columns, "reference_top": list(self._reference_top)})
 

@@ -73,14 +73,16 @@ def cut_passages(tokenizer: Any, settings: SweepSettings, watch: Watch) -> Passa
     if repeated:
         notes.append(
             f"Prompts whose first {total:,} tokens are those of an earlier one ({repeated:,} of them) were "
-            "left out, since they would repeat its figures. Take off what they share, or use more tokens."
+            "left out, since they would repeat its figures. Take off what they share, use more tokens, "
+            "or ask them as chats and score the replies (--score replies)."
         )
     if waiting:
         notes.append(f"Short prompts that were left over ({waiting:,}) were not scored.")
     unread = len(prompts) - len(long_prompts) - joined - waiting - repeated
     if unread and settings.prompts is not None:
         notes.append(f"The last {unread:,} of the {len(prompts):,} prompts were not needed for the count.")
-    if (missing := wanted - len(pieces)) > 0:
+    # After repeats, a later stretch is likely more of the same preamble, and would pass for evidence.
+    if (missing := wanted - len(pieces)) > 0 and not repeated:
         stretches = _later_stretches([encode(prompt, missing + 1) for prompt in long_prompts], length)
         if extra := list(islice(stretches, missing)):
             pieces += extra

@@ -197,7 +197,9 @@ class Worker:
         reply = free_reply(engine, own, spec, scores, job.most_tokens, self._watch, read)
         theirs = as_reply(engine, own.targets.tolist())
         logged = as_reply(engine, job.sample.reply).text if job.sample.reply else ""
-        outcome = judge(reply, theirs, job.sample.conversation.answer, logged)
+        outcome = judge(
+            reply, theirs, job.sample.conversation.answer, logged, job.sample.conversation.tool_names
+        )
         return {"outcome": outcome, "replies": (reply.text, theirs.text) if outcome.lost else None}
 
     def time(self, job: CellOrder) -> Speed | Failure:
