@@ -40,7 +40,6 @@ def test_it_sweeps_that_runtimes_caches_as_that_runtime_reads_a_prompt(for_ollam
         ("full", "exact"),
         ("llamacpp:8", "cached"),
         ("llamacpp:4", "cached"),
-        ("half", "exact"),
     ]
 
 

@@ -68,9 +68,9 @@ class LaneControls:
         with gr.Row(elem_classes="lane-row"):
             panel(HTML.swatch(position), elem_classes="lane-swatch")
             self._add(
-                "backend", gr.Dropdown, f"Lane {position} backend", choices=self._offered, scale=3, **menu
+                "backend", gr.Dropdown, f"Lane {position} backend", choices=self._offered, scale=1, **menu
             )
-            self._add("bits", gr.Dropdown, f"Lane {position} bits", scale=2, **menu)
+            self._add("bits", gr.Dropdown, f"Lane {position} bits", scale=1, **menu)
 
     def lay_out_options(self) -> None:
         backend = self._first["backend"]

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kvlens.caches.backend import Deployment
+from kvlens.caches.backend import Backend, Deployment
 from kvlens.caches.spec import CacheSpec, parse_spec
 from kvlens.geometry import Geometry
+from kvlens.runs.runtimes import PrefillMode
 
 __all__ = ["Deployment", "deployment", "notes", "transformers_config"]
 
@@ -38,8 +39,11 @@ def obstacle_to_deployment(spec: CacheSpec, geometry: Geometry | None) -> str | 
     return spec.backend.obstacle_to_deployment(geometry) if geometry else None
 
 
-def notes(spec: CacheSpec, geometry: Geometry, prompt_ids: Sequence[int] = ()) -> list[str]:
-    """Those of every layer's backend, with the flags of the whole spec in place of each backend's own."""
+def notes(
+    spec: CacheSpec, geometry: Geometry, prompt_ids: Sequence[int] = (), prefill: PrefillMode | None = None
+) -> list[str]:
+    """Those of every layer's backend, with the flags of the whole spec in place of each backend's own.
+    `prefill` is how the prompt was read, where quality is measured."""
     backends = dict.fromkeys(spec.for_layer(shape.index, geometry) for shape in geometry.attention_layers)
     found = dict.fromkeys(note for backend in (spec.backend, *backends) for note in backend.notes(prompt_ids))
     flags = {alone.note() for backend in (spec.backend, *backends) if (alone := backend.deployment())}
@@ -47,7 +51,21 @@ def notes(spec: CacheSpec, geometry: Geometry, prompt_ids: Sequence[int] = ()) -
     if flags & found.keys():
         whole, obstacle = deployment(spec, geometry), obstacle_to_deployment(spec, geometry)
         first = [whole.note() if whole else f"Only KV Lens has this cache: {obstacle}."]
-    return first + [note for note in found if note not in flags]
+    return first + [note for note in found if note not in flags] + _on_prefill(spec.backend, prefill)
+
+
+def _on_prefill(backend: Backend, prefill: PrefillMode | None) -> list[str]:
+    """A note, if the runtime that has this cache reads a prompt the other way."""
+    if (deployed := backend.deployment()) is None or min(backend.bits) >= 16:
+        return []
+    if backend.reads_prompt_through_cache and prefill == "exact":
+        return [
+            f"The prompt was read exactly. {deployed.runtime} reads it through this cache, which usually "
+            "does more harm: Sweep and Compare's cached prefill measure that."
+        ]
+    if not backend.reads_prompt_through_cache and prefill == "cached":
+        return [f"{deployed.runtime} reads a prompt exactly with this cache, as the exact prefill does."]
+    return []
 
 
 def transformers_config(spec: str) -> dict[str, Any] | None:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Generator
 from contextlib import closing
 
-from kvlens.caches import check_cache, parse_spec
+from kvlens.caches import check_cache, deployment, parse_spec
 from kvlens.engines import EngineStore, TransformersEngine
 from kvlens.engines.devices import available_bytes
 from kvlens.errors import InputError
@@ -27,7 +27,7 @@ def bench(
     for spec in specs:
         check_cache(spec, engine.geometry, model=engine.model)
     lanes, notes = lanes_of(settings, engine.geometry.attention_layers[0])
-    notes += dict.fromkeys(note for spec in specs for note in spec.backend.notes())
+    notes += dict.fromkeys(note for spec in specs for note in deployment.notes(spec, engine.geometry))
     workloads = list(
         dict.fromkeys(each.with_batch(1) if settings.max_batch else each for each in settings.workloads)
     )

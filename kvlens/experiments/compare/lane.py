@@ -93,8 +93,7 @@ class LiveLane:
         """With a cache that holds that prompt."""
         if engine is not self.engine:
             self.engine, self._description["runtime"] = engine, engine.name
-        self._notes = notes(self.spec, engine.geometry, prompt_ids)
-        self._notes += _unlike_its_engine(self.spec, self._prefill)
+        self._notes = notes(self.spec, engine.geometry, prompt_ids, self._prefill)
         if (deployed := self.spec.backend.deployment()) and deployed.runtime == engine.name == "llama.cpp":
             self._notes = [f"This is llama.cpp's own cache: `{deployed.flags}`."]
         self.cache = Shortcut(cache, engine.takes_shortcuts)
@@ -241,23 +240,6 @@ class LiveLane:
                 "top1_agreement": agreement,
             }
         )
-
-
-def _unlike_its_engine(spec: CacheSpec, prefill: PrefillMode) -> list[str]:
-    """A note, if the runtime that has this cache reads a prompt the other way."""
-    backend, deployed = spec.backend, spec.backend.deployment()
-    if deployed is None or min(backend.bits) >= 16:
-        return []
-    if backend.reads_prompt_through_cache and prefill == "exact":
-        return [
-            f"The prompt was read exactly. {deployed.runtime} reads it through this cache, so its KL is "
-            "usually higher: the cached prefill measures that."
-        ]
-    if not backend.reads_prompt_through_cache and prefill == "cached":
-        return [
-            f"{deployed.runtime} reads a prompt exactly with this cache: the exact prefill measures that."
-        ]
-    return []
 
 
 def top_candidates(engine: Engine, log_probs: Tensor) -> list[Candidate]:

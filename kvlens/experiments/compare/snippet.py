@@ -20,7 +20,7 @@ model = {loader}.from_pretrained(name, dtype={dtype!r}).to({device!r})
 prompt = {prompt!r}
 {tokenize}
 
-cache = kvlens.make_cache({spec!r}, model)
+{prefill}cache = kvlens.make_cache({spec!r}, model)
 {seed}output = model.generate(
     **inputs.to(model.device),
     {argument}=cache,{renamed}
@@ -67,6 +67,8 @@ def python_snippet(run: CompareRun, lane: Lane) -> str:
         prompt=settings.prompt,
         tokenize=tokenize,
         spec=lane.cache,
+        prefill="# generate() reads the prompt exactly, unlike this run, so its text may differ.\n"
+        * (run.prefill == "cached"),
         seed=f"set_seed({settings.seed % 2**32})  # transformers draws other numbers than KV Lens\n"
         * sampled,
         max_new_tokens=settings.max_new_tokens,

@@ -8,7 +8,7 @@ from itertools import product
 import torch
 from transformers.cache_utils import Cache
 
-from kvlens.caches import CacheSpec, check_cache, parse_spec, predict_bytes
+from kvlens.caches import CacheSpec, check_cache, deployment, parse_spec, predict_bytes
 from kvlens.caches.backend import Workload
 from kvlens.caches.feeding import logits_as_decoded
 from kvlens.caches.layer import our_layers
@@ -45,7 +45,10 @@ def recall(
         raise InputError("The reference always runs. Add a cache to set beside it, such as packed:2.")
     engine = store.get(settings.model, settings.device, settings.engine, watch)
     lengths = _checked_lengths(engine, settings, specs, wording)
-    caches = {spec: RecallCache(cache=str(spec), notes=spec.backend.notes()) for spec in specs}
+    caches = {
+        spec: RecallCache(cache=str(spec), notes=deployment.notes(spec, engine.geometry, prefill="exact"))
+        for spec in specs
+    }
     run = RecallRun(
         environment=engine.environment(), settings=settings, lengths=lengths, caches=list(caches.values())
     )

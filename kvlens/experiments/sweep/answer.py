@@ -107,9 +107,12 @@ def _reason(run: SweepRun, choice: Recommendation) -> str:
         reason = "Its mean is within the limit, but one prompt cannot say how sure that is."
     elif interval[1] > limit:
         reason = f"A close call: its interval reaches {nats(interval[1])}."
-    else:
+    elif run.runtime:
         reason = f"Its 95% interval ends at {nats(interval[1])}, within the limit of {limit:g}."
-    if bits >= 16 and not run.runtime:
+    else:
+        reason = f"Interval up to {nats(interval[1])}."
+    served = _served(run, choice)
+    if not run.runtime and (served.cache_bytes >= served.bytes_16_bit if served else bits >= 16):
         reason += " At this length it is no smaller than a 16-bit cache."
     if row.outcomes and row.outcomes.broken:
         reason += (

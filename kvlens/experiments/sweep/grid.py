@@ -6,7 +6,7 @@ from kvlens.caches.serving import RUNTIMES
 from kvlens.errors import InputError
 from kvlens.geometry import Geometry
 from kvlens.runs.sweep import SweepSettings
-from kvlens.runs.sweep.rows import REFERENCE, SIXTEEN_BITS
+from kvlens.runs.sweep.rows import REFERENCE
 
 # Of a backend with many forms, an overview takes these. A sweep for its runtime takes them all.
 _OVERVIEW = {
@@ -49,6 +49,6 @@ def caches_of(settings: SweepSettings, geometry: Geometry | None = None) -> list
         for value_bits in values
         if backend.separate_widths and {key_bits, value_bits} <= {*backend.widths}
     ]
-    usual = [*RUNTIMES[settings.runtime].caches(geometry), SIXTEEN_BITS] if settings.runtime else overview()
+    usual = RUNTIMES[settings.runtime].caches(geometry) if settings.runtime else overview()
     chosen = [*(str(parse_spec(spec)) for spec in settings.caches), *pairs]
     return list(dict.fromkeys([REFERENCE, *(chosen or usual)]))
