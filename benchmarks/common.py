@@ -37,6 +37,7 @@ class Target:
     measured: float
     must: float
     at_most: bool = False
+    aim: float | None = None
 
     @property
     def met(self) -> bool:
@@ -60,11 +61,12 @@ def finish(targets: Sequence[Target]) -> None:
     rows = [
         [
             target.name,
-            f"{target.measured:.2f}",
+            f"{target.measured:.3g}",
             f"{'≤' if target.at_most else '≥'} {target.must:g}",
+            "" if target.aim is None else f"{target.aim:g}",
             "yes" if target.met else "NO",
         ]
         for target in targets
     ]
-    print_table(["", "measured", "must", "met"], rows)
+    print_table(["", "measured", "must", "aim", "met"], rows)
     sys.exit(0 if all(target.met for target in targets) else 1)

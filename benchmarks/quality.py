@@ -1,129 +1,172 @@
-"""KL against measured bytes: a 1,024-token prefix, then 256 tokens through the real cache."""
+"""KL against bytes, on five models: an exact prefill, then tokens through the real cache."""
 
 import argparse
 import json
 import statistics
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from pydoc_data.topics import topics
+from typing import NamedTuple
 
 import torch
 
-from benchmarks.common import SMALL, Target, finish, passages, print_environment, print_table, tokens_of
+from benchmarks.common import (
+    LARGE,
+    SMALL,
+    Target,
+    finish,
+    passages,
+    print_environment,
+    print_table,
+    tokens_of,
+)
 from benchmarks.transplants import plant_key_outliers, transplant
-from kvlens import cache_bytes, parse_spec
-from kvlens.caches.feeding import logits_as_decoded
-from kvlens.caches.scales import model_identity
-from kvlens.calibration.maxima import calibrate
-from kvlens.engines import Prefill, TransformersEngine, load_engine
-from kvlens.folders import cache_folder
+from kvlens import parse_spec
+from kvlens.caches import predict_bytes
+from kvlens.engines import EngineStore, TransformersEngine, load_engine
+from kvlens.experiments.recall import recall
 from kvlens.measure.divergence import kl_divergence, log_probabilities
+from kvlens.measure.scoring import read_reference, score
+from kvlens.runs.recall import RecallSettings
 
-PREFIX, SCORED, SIZED_AT = 1024, 256, 4096
-SPECS = [
-    *("packed:8", "packed:4", "packed:k4v2", "packed:3", "packed:2"),
-    *("quanto:4", "quanto:2", "quanto:4,axis_key=-1", "quanto:2,axis_key=-1"),
-    *("hqq:4", "hqq:3", "hqq:2", "fp8", "fp8,scales=unit"),
+LARGEST, PYTHIA = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "EleutherAI/pythia-160m"
+PASSAGES = {SMALL: 5, PYTHIA: 5, "openai-community/gpt2": 5, LARGE: 5, LARGEST: 3}
+PREFIX, SCORED, SIZED_AT = 1024, 128, 4096
+WIDTHS = (8, 4, 3, 2)
+RELEASED = "queries=off,stretch=off"  # packed as release 73172e1 rounds
+RIVALS = [
+    *("quanto:4", "quanto:4,axis_key=-1", "quanto:2,axis_key=-1", "hqq:4", "hqq:3", "hqq:2"),
+    *(f"llamacpp:{name}" for name in ("q5_0", "q4_1", "iq4_nl", "q4_0")),
+    *(f"vllm:{name}" for name in ("int4_per_token_head", "nvfp4", "turboquant_3bit_nc")),
+    *(f"mlx:{bits}" for bits in (5, 4, 3, 2)),
 ]
-INGREDIENTS = [
-    *(
-        f"packed:2,{off}"
-        for off in ("keys=token", "mix=off", "refit=off", "rotate=off", "sinks=0", "window=0")
-    ),
-    "packed:3,layer_bits=0-9:4+20-29:2",
-    "packed:3,layer_bits=0-9:2+20-29:4",
-]
+RIVALS_UP_TO = {4: 5.5, 3: 4.5, 2: 3.5}  # bits, by the width of packed that they are set against
+INGREDIENTS = ("queries=off", "stretch=off", "keys=token", "mix=off", "refit=off", "rotate=off", "sinks=0")
+SAVINGS = ("window=0", "window=16", "group=128")
 
 
-def mean_kls(engine: TransformersEngine, specs: list[str]) -> dict[str, list[float]]:
-    """One mean for each passage."""
-    means: dict[str, list[float]] = {spec: [] for spec in specs}
-    for text in passages():
-        token_ids = tokens_of(engine, text, PREFIX + SCORED)
-        prefill, scored = engine.prefill(token_ids[:PREFIX]), torch.tensor([token_ids[PREFIX:]])
-        exact = distributions(engine, "full", prefill, scored)
-        for spec in specs:
-            means[spec].append(
-                float(kl_divergence(exact, distributions(engine, spec, prefill, scored)).mean())
-            )
-    return means
+class Point(NamedTuple):
+    cache: str
+    bits: float
+    by_passage: list[float]
+
+    @property
+    def kl(self) -> float:
+        return statistics.fmean(self.by_passage)
+
+    def row(self) -> list[str]:
+        count = len(self.by_passage)
+        error = f"± {statistics.stdev(self.by_passage) / count**0.5:.2g}" if count > 1 else "(one passage)"
+        return [f"`{self.cache}`", f"{self.bits:.2f}", f"{self.kl:.3g} {error}"]
 
 
-def distributions(
-    engine: TransformersEngine, spec: str, prefill: Prefill, tokens: torch.Tensor
-) -> torch.Tensor:
-    return log_probabilities(
-        logits_as_decoded(engine.model, tokens, engine.fill_cache(parse_spec(spec), prefill))
-    )
+def measure(
+    engine: TransformersEngine, specs: Sequence[str], count: int, rivals: Sequence[str] = ()
+) -> dict[str, Point]:
+    """Each rival is tried on the first passage. The best two of each size go on to the others."""
+    geometry, values = engine.geometry, engine.geometry.values_cached(SIZED_AT)
+    points = {
+        spec: Point(spec, 8 * predict_bytes(parse_spec(spec), geometry, SIZED_AT) / values, [])
+        for spec in (*specs, *rivals)
+    }
+    prefix = min(PREFIX, (geometry.max_positions or SIZED_AT) - 2 * SCORED)
+    for text in passages()[:count]:
+        reference = read_reference(engine, tokens_of(engine, text, prefix + SCORED + 1), prefix)
+        for spec in (*specs, *rivals):
+            points[spec].by_passage.append(float(score(engine, reference, parse_spec(spec)).kl.mean()))
+        ranked = sorted(rivals, key=lambda spec: points[spec].by_passage[0])
+        best = ([spec for spec in ranked if points[spec].bits <= most][:2] for most in RIVALS_UP_TO.values())
+        rivals = list(dict.fromkeys(spec for pair in best for spec in pair))
+    print_table(["cache", "bits at 4,096 tokens", "mean KL"], [point.row() for point in points.values()])
+    return points
 
 
-def bits_per_value(engine: TransformersEngine, specs: list[str]) -> dict[str, float]:
-    prefill = engine.prefill(tokens_of(engine, passages()[0], SIZED_AT))
-    values = engine.geometry.values_cached(SIZED_AT)
-    return {spec: 8 * cache_bytes(engine.fill_cache(parse_spec(spec), prefill)) / values for spec in specs}
+def targets_of(model: str, points: dict[str, Point]) -> Iterator[Target]:
+    name = model.partition("/")[2]
+    for bits in WIDTHS:
+        ours, released = points[f"packed:{bits}"], points[f"packed:{bits},{RELEASED}"]
+        yield Target(
+            f"{name}: `{ours.cache}` over its released form", ours.kl / released.kl, 1.1, at_most=True
+        )
+        rivals = [
+            point
+            for point in points.values()
+            if point.cache in RIVALS and point.bits <= RIVALS_UP_TO.get(bits, 0) and point.by_passage[1:]
+        ]
+        if best := min(rivals, key=lambda point: point.kl, default=None):
+            yield Target(f"{name}: `{ours.cache}` over `{best.cache}`", ours.kl / best.kl, 1, at_most=True)
+    if model == PYTHIA:
+        yield Target(f"{name}: KL of `packed:4`", points["packed:4"].kl, 0.01, at_most=True, aim=0.003)
+
+
+def much_later(engine: TransformersEngine) -> Target:
+    """The prompt comes again after another text, so its keys are read long after they were rounded."""
+    gap = min(SIZED_AT, engine.geometry.max_positions or SIZED_AT) - PREFIX - SCORED
+    prompt, between = tokens_of(engine, passages()[2], PREFIX), tokens_of(engine, passages()[0], gap)
+    prefill, last = engine.prefill(prompt), {}
+    for spec in ("full", "packed:2", f"packed:2,{RELEASED}"):
+        cache = engine.fill_cache(parse_spec(spec), prefill)
+        for _ in engine.logits_as_decoded(torch.tensor(between), cache):
+            pass
+        last[spec] = log_probabilities(
+            torch.cat([*engine.logits_as_decoded(torch.tensor(prompt[500:][:SCORED]), cache)])
+        )
+    _, ours, released = (float(kl_divergence(last["full"], each).mean()) for each in last.values())
+    name = f"`packed:2` {gap:,} tokens later ({ours:.3g}), over its released form ({released:.3g})"
+    return Target(name, ours / released, 1.1, at_most=True)
+
+
+def facts_kept() -> Target:
+    caches = ["packed:2", f"packed:2,{RELEASED}"]
+    *_, run = recall(RecallSettings(model=SMALL, caches=caches, lengths=[SIZED_AT], texts=4), EngineStore())
+    found = [question for question in run.questions if question.reference.found]
+    ours, released = (sum(each.answers[cache.cache].found for each in found) for cache in run.caches)
+    name = f"facts that `packed:2` keeps at 4,096 tokens, of the reference's {len(found)}; must: as released"
+    return Target(name, ours, released, aim=len(found))
+
+
+def with_key_outliers(engine: TransformersEngine, without: Point) -> Target:
+    planted = TransformersEngine(plant_key_outliers(transplant("qwen2")), engine.tokenizer)
+    kl = measure(planted, ["packed:4", "quanto:4"], len(without.by_passage))["packed:4"].kl
+    return Target("`packed:4` with key outliers over without", kl / without.kl, 2, at_most=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=SMALL)
-    parser.add_argument(
-        "--ingredients", action="store_true", help="also switch off each of packed's ingredients"
-    )
-    parser.add_argument("--json", type=Path, help="save the points for benchmarks.plot_quality")
+    parser.add_argument("--model", action="append", help="in place of the five; repeat it for more")
+    parser.add_argument("--ingredients", action="store_true", help="only switch off each of packed's")
+    parser.add_argument("--json", type=Path, help="a folder, for benchmarks.plot_quality")
     arguments = parser.parse_args()
-    engine = load_engine(arguments.model, "cpu", "transformers")
-    print_environment(arguments.model, engine)
-
-    scales = cache_folder() / "scales" / f"{model_identity(engine.model)}-benchmark.json"
-    calibrate(engine, arguments.model, [topics["types"][:6000]]).save(scales)
-    specs = [*SPECS, f'fp8,scales="{scales}"', *(INGREDIENTS if arguments.ingredients else [])]
-    per_passage, bits = mean_kls(engine, specs), bits_per_value(engine, specs)
-    kl = {spec: statistics.fmean(means) for spec, means in per_passage.items()}
-    labels = {spec: spec.replace(f'"{scales}"', "FILE") for spec in specs}
-    errors = {spec: statistics.stdev(means) / len(means) ** 0.5 for spec, means in per_passage.items()}
-    print_table(
-        ["cache", "bits per value", "mean KL ± standard error"],
-        [
-            [f"`{labels[spec]}`", f"{bits[spec]:.2f}", f"{kl[spec]:.3g} ± {errors[spec]:.2g}"]
-            for spec in specs
-        ],
-    )
-    if arguments.json:
-        points = [
-            {"cache": labels[spec], "bits": bits[spec], "kl": kl[spec]}
-            for spec in specs
-            if spec not in INGREDIENTS
-        ]
-        arguments.json.write_text(json.dumps({"model": arguments.model, "points": points}))
-
-    with_outliers = TransformersEngine(
-        plant_key_outliers(transplant("qwen2", arguments.model)), engine.tokenizer
-    )
-    outlier_kl = {
-        spec: statistics.fmean(means)
-        for spec, means in mean_kls(with_outliers, ["packed:4", "quanto:4"]).items()
-    }
-    print_table(
-        ["cache", "mean KL with key outliers"], [[spec, f"{value:.3g}"] for spec, value in outlier_kl.items()]
-    )
-    stock = {width: min(kl[f"quanto:{width}"], kl[f"hqq:{width}"]) for width in (4, 2)}
-    finish(
-        [
-            Target("KL of the better stock 4-bit cache over `packed:4`'s", stock[4] / kl["packed:4"], 3),
-            Target("KL of the better stock 2-bit cache over `packed:2`'s", stock[2] / kl["packed:2"], 12),
-            Target(
-                "bits over the nominal width, at most",
-                max(bits[f"packed:{n}"] - n for n in (2, 3, 4, 8)),
-                1.2,
-                True,
-            ),
-            Target(
-                "KL of `packed:4` with key outliers over without",
-                outlier_kl["packed:4"] / kl["packed:4"],
-                2,
-                True,
-            ),
-        ]
-    )
+    targets, gains = [], []
+    for model in arguments.model or ([SMALL] if arguments.ingredients else PASSAGES):
+        engine, count = load_engine(model, "cpu", "transformers"), PASSAGES.get(model, 5)
+        print_environment(model, engine)
+        if arguments.ingredients:
+            measure(engine, ["packed:2", *(f"packed:2,{off}" for off in (*INGREDIENTS, *SAVINGS))], count)
+            continue
+        ours = [f"packed:{bits}{options}" for bits in WIDTHS for options in ("", f",{RELEASED}")]
+        points = measure(engine, ours, count, RIVALS)
+        targets += targets_of(model, points)
+        if "SmolLM2" in model:
+            gains.append(points["packed:2"].kl / points[f"packed:2,{RELEASED}"].kl)
+        if arguments.json:
+            saved = [
+                {"cache": at.cache, "bits": at.bits, "kl": at.kl}
+                for at in points.values()
+                if at.by_passage[1:]
+            ]
+            (arguments.json / f"{Path(model).name}.json").write_text(
+                json.dumps({"model": model, "points": saved})
+            )
+        if model in (SMALL, PYTHIA):
+            targets.append(much_later(engine))
+        if model == SMALL:
+            targets += [with_key_outliers(engine, points["packed:4"]), facts_kept()]
+            excess = max(points[f"packed:{bits}"].bits - bits for bits in WIDTHS)
+            targets.append(Target("bits over the nominal width", excess, 1.2, at_most=True, aim=0.8))
+    if gains:
+        name = "`packed:2` over its released form on SmolLM2, geometric mean"
+        targets.append(Target(name, statistics.geometric_mean(gains), 0.75, at_most=True, aim=0.5))
+    finish(targets)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Decode speed at batch 1: KV Lens, plain transformers and llama.cpp, taking turns within one run."""
 
 import argparse
+import copy
 import tempfile
 import time
 from collections.abc import Callable
@@ -12,12 +13,15 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache, QuantizedCache
 
 from benchmarks.common import SMALL, Target, finish, passages, print_environment, print_table, tokens_of
-from benchmarks.llama_cpp_peer import CHUNK, Peer, write_gguf
+from benchmarks.llama_cpp_peer import Peer, write_gguf
+from benchmarks.released import COMMIT, released
+from benchmarks.released.work import Work
 from kvlens import cache_bytes, make_cache, parse_spec
 from kvlens.caches import unavailable_reason
 from kvlens.caches.feeding import cache_argument, call_model
 from kvlens.caches.layer import our_layers
-from kvlens.engines import Prefill, TransformersEngine, load_engine
+from kvlens.engines import Prefill, TransformersEngine
+from kvlens.geometry import LayerShape
 from kvlens.kernels import attention
 from kvlens.kernels.layout import Scoring
 from kvlens.libraries import collector_paused
@@ -26,6 +30,8 @@ from kvlens.measure.divergence import kl_divergence, log_probabilities
 SHORT, LONG = 512, 4096
 ROUNDS, STEPS = 8, 16  # 128 steps in all, so that every cache pays for its flushes
 
+LLAMA_TYPES = [f"llamacpp:{name}" for name in ("q8_0", "q5_1", "q5_0", "q4_1", "iq4_nl", "q4_0")]
+RELEASED = f"`packed:4` at {COMMIT}"
 PLAIN_READ = "limit: a plain read of the weights and the float32 cache"
 
 Turn = Callable[[int], object]  # takes the number of the round
@@ -60,46 +66,58 @@ def filled(cache: Any, prefill: Prefill) -> Any:
     return cache
 
 
-def decode_rates(engine: TransformersEngine, plain: Any, gguf_path: Path, length: int) -> dict[str, float]:
-    token_ids = tokens_of(engine, passages()[0], length + (ROUNDS + 1) * STEPS)
-    prefill = engine.prefill(token_ids[:length])
+def decode_rates(
+    work: Work, release: Callable[..., Any] | None, plain: Any, gguf_path: Path, length: int
+) -> dict[str, float]:
+    """Without a release and a plain model, only the caches that a large model has room for."""
+    token_ids = tokens_of(work.engine, passages()[0], length + (ROUNDS + 1) * STEPS)
+    work.read(token_ids[:length])
+    prefill = work.prefill
 
-    step_bytes = engine.weight_bytes + cache_bytes(prefill.cache)
-    print(f"A step of `full` reads {step_bytes / 1e6:.0f} MB.\n")
-
-    def stepping(step: Callable[[int], object]) -> Turn:
-        return lambda number: [step(token) for token in token_ids[length + number * STEPS :][:STEPS]]
+    def fed(number: int) -> list[int]:
+        return token_ids[length + number * STEPS :][:STEPS]
 
     def ours(spec: str) -> Turn:
-        cache = engine.fill_cache(parse_spec(spec), prefill)
-        return stepping(lambda token: engine.step(torch.tensor([token]), cache))
+        work.fill(spec)
+        return lambda number: work.step(spec, fed(number))
 
     def theirs(cache: Any) -> Turn:
         filled(cache, prefill)
-        return stepping(lambda token: call_model(plain, torch.tensor([[token]]), cache))
+        return lambda number: [call_model(plain, torch.tensor([[token]]), cache) for token in fed(number)]
 
     def peer(cache_type: str, flash_attention: bool = True) -> Turn:
         llama = Peer(gguf_path, cache_type, flash_attention, len(token_ids))
         logits = llama.fill(token_ids[:length])
-        if cache_type == "f16" and length == CHUNK:
+        if cache_type == "f16":
             gap = float(kl_divergence(log_probabilities(prefill.logits), log_probabilities(logits)))
             assert gap < 0.01, f"llama.cpp is not running the same model: KL {gap}"
-        return stepping(lambda token: llama.feed([token]))
+        return lambda number: [llama.feed([token]) for token in fed(number)]
 
-    contenders = {
-        **{f"KV Lens `{spec}`": ours(spec) for spec in ("full", "half", "quanto:4", "packed:4")},
-        "transformers, DynamicCache": theirs(DynamicCache(config=plain.config)),
-        "transformers, quanto 4-bit": theirs(QuantizedCache("quanto", plain.config, nbits=4)),
-        **{f"llama.cpp, {cache_type}": peer(cache_type) for cache_type in ("f16", "q8_0", "q4_0")},
-        "llama.cpp, f16, no flash attention": peer("f16", flash_attention=False),
-        PLAIN_READ: plain_read(step_bytes),
-    }
+    specs = ["half", "packed:4", *["full", "quanto:4"] * bool(plain), *LLAMA_TYPES * (length == SHORT)]
+    contenders = {f"`{spec}`": ours(spec) for spec in specs}
+    contenders |= {f"llama.cpp, {cache_type}": peer(cache_type) for cache_type in ("f16", "q8_0", "q4_0")}
+    contenders["llama.cpp, f16, no flash attention"] = peer("f16", flash_attention=False)
+    if release:
+        release("read", token_ids[:length])
+        release("fill", "packed:4")
+        contenders[RELEASED] = lambda number: release("step", "packed:4", fed(number))
+        contenders["transformers, DynamicCache"] = theirs(DynamicCache(config=plain.config))
+        contenders["transformers, quanto 4-bit"] = theirs(QuantizedCache("quanto", plain.config, nbits=4))
+        contenders[PLAIN_READ] = plain_read(work.engine.weight_bytes + cache_bytes(prefill.cache))
     return rates(f"tokens/s at {length:,} tokens", take_turns(contenders))
 
 
-def generate_speedup(engine: TransformersEngine, model: Any) -> float:
-    prefill = engine.prefill(tokens_of(engine, passages()[0], LONG))
+def fill_speedup(work: Work, release: Callable[..., Any]) -> float:
+    """Both have read the long prompt."""
+    contenders: dict[str, Turn] = {
+        "`packed:4`": lambda _: work.fill("packed:4"),
+        RELEASED: lambda _: release("fill", "packed:4"),
+    }
+    found = rates("fills from a prefill, a second", take_turns(contenders, ROUNDS // 2), work=1)
+    return found["`packed:4`"] / found[RELEASED]
 
+
+def generate_speedup(prefill: Prefill, model: Any) -> float:
     def generating(cache: Any) -> Turn:
         texts = [torch.tensor([[*prefill.token_ids, int(prefill.logits.argmax())]])]
         options = {
@@ -119,19 +137,32 @@ def generate_speedup(engine: TransformersEngine, model: Any) -> float:
     return found["`packed:4`"] / found["DynamicCache"]
 
 
-def attention_speedup(engine: TransformersEngine) -> float:
+def attention_on_a_large_cache() -> float:
+    """SmolLM2-1.7B's shape, where no query head shares its keys and values."""
+    shape, layers, scoring = LayerShape(0, 32, 64, 64), 24, Scoring(64**-0.5)
+    keys, values = torch.randn(2, 1, shape.kv_heads, LONG, shape.key_dim)
+    query, contenders = torch.randn(1, shape.kv_heads, 1, shape.key_dim), {}
+    for spec in ("half", "packed:4", "packed:2"):
+        layer: Any = parse_spec(spec).backend.make_layer(shape)
+        layer.fill(keys, values)
+        contenders[f"`{spec}`"] = attending(query, [copy.deepcopy(layer) for _ in range(layers)], scoring)
+    found = rates("attention alone on 1.7B's shape, steps/s", take_turns(contenders, rounds=30), work=1)
+    return found["`packed:4`"] / found["`half`"]
+
+
+def attending(query: torch.Tensor, layers: list[Any], scoring: Scoring) -> Turn:
+    return lambda _: [attention.attend(query, at.stored_rows(), at.stored_blocks(), scoring) for at in layers]
+
+
+def attention_speedup(engine: TransformersEngine, prefill: Prefill) -> float:
     """Over all layers in turn, so that neither side finds its data in the processor's cache."""
-    prefill = engine.prefill(tokens_of(engine, passages()[0], LONG))
     shape = engine.geometry.attention_layers[0]
     query = torch.randn(1, engine.model.config.num_attention_heads, 1, shape.key_dim)
     stacked, scoring = query.view(1, shape.kv_heads, -1, shape.key_dim), Scoring(shape.key_dim**-0.5)
     sdpa, exact = torch.nn.functional.scaled_dot_product_attention, prefill.cache.layers
 
     def fused(spec: str) -> Turn:
-        layers: list[Any] = list(our_layers(engine.fill_cache(parse_spec(spec), prefill)))
-        return lambda _: [
-            attention.attend(query, at.stored_rows(), at.stored_blocks(), scoring) for at in layers
-        ]
+        return attending(query, list(our_layers(engine.fill_cache(parse_spec(spec), prefill))), scoring)
 
     contenders: dict[str, Turn] = {
         "SDPA, as transformers calls it": lambda _: [
@@ -166,41 +197,61 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMALL)
     parser.add_argument("--gguf-type", choices=("f16", "bf16"), default="f16")
+    parser.add_argument("--only-at", type=int, help="no targets; for a large model, at this many tokens")
     arguments = parser.parse_args()
-    engine = load_engine(arguments.model, "cpu")
+    work = Work(arguments.model)
+    engine = work.engine
     assert engine.name == "compiled", engine.note
     assert unavailable_reason("quanto") is None  # which also spares quanto its C++ build
     print_environment(arguments.model, engine)
-    plain = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
-
-    prefill = prefill_ratio(engine, plain)
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.gguf")
-        write_gguf(plain, path, arguments.gguf_type)
-        short = decode_rates(engine, plain, path, SHORT)
-        long = decode_rates(engine, plain, path, LONG)
-    packed, llama = (
-        long["KV Lens `packed:4`"],
-        {name: rate for name, rate in long.items() if "llama.cpp" in name},
-    )
+        write_gguf(engine.model, path := Path(folder, "model.gguf"), arguments.gguf_type)
+        if arguments.only_at:
+            decode_rates(work, None, None, path, arguments.only_at)
+            return
+        plain = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+        prefill = prefill_ratio(engine, plain)
+        with released(arguments.model) as release:
+            short, long = (decode_rates(work, release, plain, path, length) for length in (SHORT, LONG))
+            fill = fill_speedup(work, release)
+
+    def over(found: dict[str, float], ours: str, theirs: str) -> float:
+        """Over the fastest contender whose name begins so."""
+        return found[f"`{ours}`"] / max(rate for name, rate in found.items() if name.startswith(theirs))
+
+    slowest = max(over(short, "packed:4", f"`{spec}`") for spec in LLAMA_TYPES)
     finish(
         [
+            Target(f"`packed:4` at 4,096 over {COMMIT}'s", over(long, "packed:4", RELEASED), 1.35, aim=1.7),
+            Target("the same over llama.cpp's fastest", over(long, "packed:4", "llama.cpp"), 1.5, aim=2),
+            Target("the same over llama.cpp with q4_0", over(long, "packed:4", "llama.cpp, q4_0"), 2, aim=4),
             Target(
-                "`full` at 512 over transformers",
-                short["KV Lens `full`"] / short["transformers, DynamicCache"],
-                2.8,
+                "the same over transformers with quanto", over(long, "packed:4", "transformers, q"), 5, aim=8
             ),
             Target(
-                "`packed:4` at 4,096 over transformers with quanto",
-                packed / long["transformers, quanto 4-bit"],
-                5,
+                "`packed:4` at 512 over llama.cpp's fastest",
+                over(short, "packed:4", "llama.cpp"),
+                1.1,
+                aim=1.3,
             ),
-            Target("`packed:4` at 4,096 over llama.cpp with q4_0", packed / llama["llama.cpp, q4_0"], 2),
-            Target("`packed:4` at 4,096 over llama.cpp's fastest", packed / max(llama.values()), 1),
-            Target("share of the memory bandwidth at 512", short["KV Lens `full`"] / short[PLAIN_READ], 0.4),
+            Target("the slowest step of a llama.cpp type over `packed:4`'s", slowest, 1.4, at_most=True),
+            Target("`full` at 512 over transformers", over(short, "full", "transformers, D"), 2.8, aim=5),
+            Target("its share of the memory bandwidth", over(short, "full", PLAIN_READ), 0.4, aim=0.8),
+            Target(f"filling `packed:4` over {COMMIT}'s", fill, 3, aim=6),
             Target("prefill over transformers", prefill, 0.9),
-            Target("attention alone, `packed:4` over float32 SDPA", attention_speedup(engine), 3.5),
-            Target("`model.generate`, `packed:4` over DynamicCache", generate_speedup(engine, plain), 1.25),
+            Target(
+                "attention alone, `packed:4` over float32 SDPA",
+                attention_speedup(engine, work.prefill),
+                3.5,
+                aim=6,
+            ),
+            Target("the same over `half`, on 1.7B's shape", attention_on_a_large_cache(), 2, aim=3),
+            Target(
+                "`model.generate`, `packed:4` over DynamicCache",
+                generate_speedup(work.prefill, plain),
+                1.25,
+                aim=1.5,
+            ),
         ]
     )
 

@@ -19,8 +19,9 @@ from kvlens.experiments.compare.lane import LiveLane
 from kvlens.kernels import attention, quantize
 from kvlens.kernels.attention import unfused
 from kvlens.kernels.examples import random_case
+from kvlens.kernels.focus import metric_of
 from kvlens.kernels.gpu import checked
-from kvlens.kernels.layout import MASKED, Rows, Scoring
+from kvlens.kernels.layout import MASKED, RANK, Rows, Scoring
 from kvlens.kernels.quantize import Scheme
 from kvlens.runs import ignore
 from tests import test_contract as contract
@@ -146,6 +147,7 @@ def test_new_tokens_are_rounded_as_torch_rounds_them(dtype):
     ("dim", "scheme"),
     [
         (80, Scheme(4, 3, 16, True, True, True, True)),
+        (32, Scheme(2, 3, 16, True, True, True, True, stretch=True, queries=True)),
         (48, Scheme(8, 2, 32, False, False, False, False)),
         pytest.param(128, Scheme(2, 8, 64, True, True, True, True), marks=slow),
         pytest.param(256, Scheme(3, 4, 256, True, False, True, True), marks=slow),
@@ -158,8 +160,10 @@ def test_the_flush_makes_the_blocks_of_the_torch_path(dim, scheme):
     rows[..., 3] = 7.0
     counted = torch.rand(batch, tokens, generator=generator) < 0.8
     part = (..., slice(4, 4 + tokens), slice(None))
-    found = launch.quantize_blocks(*rows.half().to(DEVICE)[part], counted.to(DEVICE), 5, scheme)
-    checked.assert_same_blocks(found, quantize.quantize_blocks(*rows.half()[part], counted, 5, scheme))
+    metric = metric_of(torch.randn(batch, kv_heads, RANK + 1, dim, generator=generator))
+    here, there = (metric, metric.to(DEVICE)) if scheme.queries else (None, None)
+    found = launch.quantize_blocks(*rows.half().to(DEVICE)[part], counted.to(DEVICE), 5, scheme, there)
+    checked.assert_same_blocks(found, quantize.quantize_blocks(*rows.half()[part], counted, 5, scheme, here))
 
 
 def model_on_device(family="llama", seed=0, **overrides):

@@ -20,7 +20,7 @@ from kvlens.kernels.gpu import checked
 from kvlens.kernels.quantize import Scheme
 
 CPU = torch.device("cpu")
-SPECS = ["packed:4", "packed:k3v2,keys=token,sinks=0", "half", "fp8,scales=unit"]
+SPECS = ["packed:4", "packed:4,queries=off", "packed:k3v2,keys=token,sinks=0", "half", "fp8,scales=unit"]
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ def test_a_step_takes_three_launches_and_a_flush_few_more(served, monkeypatch, s
     steps = launches_of_each_step(monkeypatch, spec, fused=True)
     usual = Counter(["append_token", "attend_splits", "merge_splits"])
     assert steps.count(usual) >= len(steps) - 4
-    assert max(step.total() for step in steps) <= 20
+    assert max(step.total() for step in steps) <= 20 + 80 * (spec == "packed:4")  # to sum up the queries
     assert sum(step["quantize_blocks"] for step in steps) == (2 if spec.startswith("packed") else 0)
 
 

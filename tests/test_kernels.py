@@ -10,8 +10,9 @@ from kvlens.kernels.attention import cpu as attention_cpu
 from kvlens.kernels.attention import jobs, unfused
 from kvlens.kernels.bitpack import pack, unpack
 from kvlens.kernels.examples import random_case
+from kvlens.kernels.focus import metric_of
 from kvlens.kernels.hadamard import hadamard
-from kvlens.kernels.layout import MASKED, Blocks, Rows, Scoring
+from kvlens.kernels.layout import MASKED, RANK, Blocks, Rows, Scoring
 from kvlens.kernels.quantize import Scheme, quantize, quantize_blocks, saturate
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
@@ -157,11 +158,11 @@ def test_a_token_is_appended_bit_for_bit_as_torch_rounds_it(dtype):
     st.tuples(widths, widths),
     st.sampled_from([16, 64, 256]),
     st.sampled_from([(16, 16), (32, 64), (80, 80), (96, 256), (256, 32)]),
-    st.tuples(*[st.booleans()] * 5),
+    st.tuples(*[st.booleans()] * 7),
 )
 def test_the_fused_flush_matches_the_torch_path(bits, group, dims, switches):
-    per_channel, mixed, rotate, refit, padded = switches
-    scheme = Scheme(*bits, group, per_channel, mixed and per_channel and bits[0] < 8, rotate, refit)
+    per_channel, mixed, rotate, refit, stretch, focused, padded = switches
+    scheme = Scheme(*bits, group, per_channel, mixed and per_channel and bits[0] < 8, rotate, refit, stretch)
     generator, tokens = torch.Generator().manual_seed(group), 2 * group
     states = [
         (torch.randn(2, 2, tokens + 9, dim, generator=generator) * torch.logspace(-1, 1, dim) + 3).half()
@@ -169,9 +170,10 @@ def test_the_fused_flush_matches_the_torch_path(bits, group, dims, switches):
     ]
     states = [each[:, :, 3 : 3 + tokens] for each in states]
     counted = torch.rand(2, tokens, generator=generator) > 0.3 * padded
+    metric = metric_of(torch.randn(2, 2, RANK + 1, dims[0], generator=generator)) if focused else None
 
     def errors(path):
-        made = path(*states, counted if padded else None, 0, scheme)
+        made = path(*states, counted if padded else None, 0, scheme, metric)
         no_sinks = (*(each[:, :, :0] for each in states), torch.zeros(2, 0, dtype=torch.int32))
         rotation = hadamard(dims[1]) if rotate else None
         blocks = Blocks(*made[:4], made.key_order, made.spans, 2, *bits, per_channel, rotation, *no_sinks)

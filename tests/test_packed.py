@@ -165,7 +165,10 @@ def test_bits_per_value_at_4096_tokens(bits):
 
 def test_it_still_works_after_the_user_switches_attention():
     model, tokens = tiny_model(), random_tokens(130)
-    expected, cache = decode(model, tokens, make_cache("packed:4", model), 120), make_cache("packed:4", model)
+    expected, cache = (
+        decode(model, tokens, make_cache("packed:4,queries=off", model), 120),
+        make_cache("packed:4", model),
+    )
     model.set_attn_implementation("sdpa")
     assert relative_error(decode(model, tokens, cache, 120), expected) < 1e-3
     assert cache.layers[0].kernel.startswith("dequantize")

@@ -15,6 +15,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from kvlens.caches.full import Overheard
 from kvlens.caches.fused import Handle
 from kvlens.caches.together import Parted
 from kvlens.kernels.layout import MASKED
@@ -70,12 +71,15 @@ def _attention(
     mask = attention_mask
     if isinstance(key, Parted):
         return key.attend(partial(_attention, original, module, **kwargs), query, mask), None
+    if isinstance(key, Overheard):
+        key.layer.hear(query, None)
+        key, value = key.keys, key.values
     if isinstance(key, Handle):
         wants_more = kwargs.get("output_attentions") or any(
             kwargs.get(name) is not None for name in _FEATURES_WE_LACK
         )
-        if key.is_prefill or wants_more:
-            key, value = key.to_tensors(None if mask is None else _visible(mask[:, 0]).any(1))
+        if key.is_prefill or key.layer.prefers_tensors or wants_more:
+            key, value = key.to_tensors(None if mask is None else _visible(mask[:, 0]).any(1), query)
         else:
             scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
             sinks = None if kwargs.get("s_aux") is None else kwargs["s_aux"].detach().float()

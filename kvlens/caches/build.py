@@ -1,6 +1,7 @@
 """From a spec and a model to a cache. Choices by layer and sliding windows are composed here."""
 
 import copy
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -18,10 +19,11 @@ from transformers.cache_utils import (
 from kvlens.caches import bridge
 from kvlens.caches.backend import Workload
 from kvlens.caches.feeding import call_model
-from kvlens.caches.full import FullLayer
+from kvlens.caches.full import SharedLayer
 from kvlens.caches.fused import FusedLayer
 from kvlens.caches.hybrid import HybridLayer
-from kvlens.caches.layer import Layer, our_layers
+from kvlens.caches.layer import Layer, our_layers, remarks_on
+from kvlens.caches.positions import turnings
 from kvlens.caches.registry import BACKENDS, unavailable_reason
 from kvlens.caches.scales import model_identity
 from kvlens.caches.spec import CacheSpec, parse_spec
@@ -50,17 +52,29 @@ def make_cache(spec: str | CacheSpec, model: Any, *, reserve_tokens: int = 0) ->
     spec, geometry = parse_spec(spec), Geometry.from_config(model.config)
     check_cache(spec, geometry, model=model)
     layers = list(DynamicCache(config=model.config).layers)  # those without attention stay as they are
-    is_bridged = None
     for shape in geometry.attention_layers:
         layer = spec.for_layer(shape.index, geometry).make_layer(shape)
-        if layer.is_fused:
-            is_bridged = is_bridged or bridge.connect(model, partial(_stores_each_token_once, model))
-            layer.connect(is_bridged)
         layer.reserve(shape.tokens_needed(reserve_tokens))
         windowed = layer if shape.window is None else WindowedLayer(layer, shape.window)
         layers[shape.index] = _in_place_of(layers[shape.index], windowed)
-    is_traceable = is_bridged is None and spec.backend.requantizes_every is None
-    return (Cache if is_traceable else _UntracedCache)(layers=layers)
+    is_fused = any(layer.is_fused for layer in our_layers(Cache(layers=layers)))
+    is_traceable = not is_fused and spec.backend.requantizes_every is None
+    cache = connected((Cache if is_traceable else _UntracedCache)(layers=layers), model)
+    for remark in remarks_on(cache):
+        warnings.warn(remark, RuntimeWarning, stacklevel=2)
+    return cache
+
+
+def connected(cache: Cache, model: Any) -> Cache:
+    """Routes the model's attention through the bridge, if any of the cache's layers has a use for that."""
+    shapes, is_bridged = Geometry.from_config(model.config).attention_layers, None
+    for shape, layer in zip(shapes, our_layers(cache), strict=True):
+        if layer.is_fused or layer.wants_queries:
+            is_bridged = is_bridged or bridge.connect(model, partial(_stores_each_token_once, model))
+            layer.connect(is_bridged)
+            if layer.wants_queries and is_bridged():
+                layer.turning = turnings(model, make_exact_cache).get(shape.index)
+    return cache
 
 
 @torch.no_grad()
@@ -75,7 +89,7 @@ def _stores_each_token_once(model: Any, connection: bridge.Connection) -> bool:
 
 def make_exact_cache(config: Any) -> Cache:
     """Keeps every token, also past a window, so that any other cache can be filled from it."""
-    return _cache_of(FullLayer, config)
+    return _cache_of(SharedLayer, config)
 
 
 def _cache_of(make_layer: Callable[[], Layer], config: Any) -> Cache:
@@ -88,6 +102,8 @@ def _cache_of(make_layer: Callable[[], Layer], config: Any) -> Cache:
 def fill_layer(empty: Any, exact: Any) -> Any:
     """The layer that `empty` would be after the prefill that made `exact`."""
     if isinstance(empty, Layer | WindowedLayer):
+        inner = getattr(empty, "inner", empty)
+        inner.focus = exact.focus if inner.wants_queries else None
         empty.fill(exact.keys, exact.values)
         return empty
     if isinstance(empty, HybridLayer):

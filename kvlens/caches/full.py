@@ -1,7 +1,8 @@
 """`full`: the reference."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from kvlens.caches.backend import Backend
 from kvlens.caches.layer import Layer
 from kvlens.errors import InputError
 from kvlens.geometry import LayerShape
+from kvlens.kernels.focus import focus_of
 
 
 @dataclass(frozen=True)
@@ -77,3 +79,29 @@ class FullLayer(Layer):
 
     def clear(self) -> None:
         self.keys = self.values = None
+
+
+class Overheard(NamedTuple):
+    """What `update` returns in place of keys and values, so that the bridge shows the layer its queries."""
+
+    layer: Layer
+    keys: Tensor
+    values: Tensor
+
+
+class SharedLayer(FullLayer):
+    """A layer of a prefill that other caches are filled from. It keeps the prompt's focus for them."""
+
+    wants_queries = True
+    _is_bridged: Callable[[], bool] | None = None
+
+    def connect(self, is_bridged: Callable[[], bool]) -> None:
+        self._is_bridged = is_bridged
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        listens = not self.is_initialized and self._is_bridged is not None and self._is_bridged()
+        stored = super().update(key_states, value_states)
+        return (Overheard(self, *stored),) * 2 if listens else stored
+
+    def hear(self, queries: Tensor, real: Tensor | None) -> None:
+        self.focus = focus_of(queries, real, self.keys.shape[1], self.turning)

@@ -53,16 +53,19 @@ class Handle(NamedTuple):
         layer = self.layer
         if bias is not None:  # the kernels trust its size
             bias = bias.expand(len(query), -1, query.shape[2], layer.cumulative_length - self.first)
-        layer.append(self.keys, self.values, _real_new_tokens(bias))
+        layer.append(self.keys, self.values, real := _real_new_tokens(bias))
+        layer.hear(query, real)
         scoring = Scoring(scale, softcap, self.first, bias, self.window, sink_logits)
         output, layer.kernel = attention.attend(query, layer.stored_rows(), layer.stored_blocks(), scoring)
         layer.settle(lambda: None if bias is None else (bias[:, 0] > MASKED).any(1))
         return output
 
-    def to_tensors(self, real: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def to_tensors(self, real: Tensor | None = None, query: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Keys and values for the model's own attention: exact at a prefill, else a dequantized copy."""
         layer, keys, values = self.layer, self.keys, self.values
         layer.append(keys, values, real)
+        if query is not None:
+            layer.hear(query, real)
         if not self.is_prefill:
             layer.kernel = Layer.kernel
             keys, values = unfused.materialize(layer.stored_rows(), layer.stored_blocks(), self.first)
@@ -88,6 +91,7 @@ class FusedLayer(Layer):
 
     kernel = "not yet run"
     is_fused = True
+    clipped = False  # it was given a number beyond its range
     scheme: Scheme | None = None  # how older rows become blocks, if they do
 
     def __init__(self, storage_dtype: torch.dtype, bucket: int, scales: Tensor | None = None) -> None:
@@ -97,7 +101,7 @@ class FusedLayer(Layer):
         self.key_rows, self.value_rows = Buffer(bucket), Buffer(bucket)
         self._is_bridged: Callable[[], bool] | None = None
 
-    def connect(self, is_bridged: Callable[[], bool] | None) -> None:
+    def connect(self, is_bridged: Callable[[], bool]) -> None:
         self._is_bridged = is_bridged
 
     @property
@@ -150,6 +154,9 @@ class FusedLayer(Layer):
         if clipped:
             self._warn_of_clipping()
         self.settle(lambda: None)
+
+    def remarks(self) -> list[str]:
+        return [CLIPPED] * self.clipped
 
     def _warn_of_clipping(self) -> None:
         if not self.clipped:

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 from kvlens.errors import InputError
+from kvlens.kernels.focus import Turning
 from kvlens.kernels.layout import Opening
 
 KEYS, VALUES = 0, 1
@@ -37,8 +38,11 @@ class Layer(CacheLayerMixin):
 
     kernel = "dequantize, then float attention"
     is_fused = False  # attention can read its stored form, with no dequantized copy
+    prefers_tensors = False  # even if it is fused: for many queries, the model's own attention is faster
     keeps_new_exact = False  # between flushes it only adds tokens as they come; see `exact_tail`
-    clipped = False  # it was given a number beyond its range
+    wants_queries = False  # see `hear`
+    turning: Turning | None = None
+    focus: Tensor | None = None  # what the queries that it heard look at
     cumulative_length = 0
     keep_from = 0
 
@@ -71,8 +75,15 @@ class Layer(CacheLayerMixin):
     def position_of(self, held_token: int) -> int:
         return self.cumulative_length - self.held_tokens + held_token
 
-    def connect(self, is_bridged: Callable[[], bool] | None) -> None:
-        """A fused layer hands attention its stored form while `is_bridged()`; with None, never."""
+    def connect(self, is_bridged: Callable[[], bool]) -> None:
+        """A fused layer hands attention its stored form while `is_bridged()`."""
+
+    def remarks(self) -> list[str]:
+        """What did not go as its spec says."""
+        return []
+
+    def hear(self, queries: Tensor, real: Tensor | None) -> None:
+        """The queries [batch, heads, count, dim] of the newest tokens. `real` is false at padding."""
 
     def steps_until_flush(self) -> int | None:
         """Steps up to and including the next that quantizes a batch of tokens; None if none ever does."""
@@ -167,3 +178,7 @@ def our_layers(cache: Cache) -> Iterator[Layer]:
             layer = layer.inner
         if isinstance(layer, Layer):
             yield layer
+
+
+def remarks_on(cache: Cache) -> list[str]:
+    return list(dict.fromkeys(remark for layer in our_layers(cache) for remark in layer.remarks()))

@@ -16,7 +16,7 @@ from transformers.cache_utils import Cache
 
 from kvlens.caches import CacheSpec, check_cache, make_cache
 from kvlens.caches.backend import Workload
-from kvlens.caches.build import fill_layer, make_exact_cache
+from kvlens.caches.build import connected, fill_layer, make_exact_cache
 from kvlens.caches.cached_prefill import read_through
 from kvlens.caches.feeding import call_model, chunks_as_decoded, rope_switch
 from kvlens.caches.layer import our_layers
@@ -83,7 +83,7 @@ class TransformersEngine(ModelEngine):
         passes, done = chunks_as_decoded(self.model, tokens[None].to(self.device), cache), 0
         if self.dtype == torch.float32:  # for many queries the model's own attention is faster
             for layer in our_layers(cache):
-                layer.connect(None)
+                layer.prefers_tensors = True
         while done < len(tokens):
             with self.watching_layers(watch, Progress("Scoring", done / len(tokens))), for_few_tokens():
                 logits = next(passes)[0]
@@ -120,7 +120,7 @@ class TransformersEngine(ModelEngine):
         if last is not None and last.token_ids == tuple(token_ids):
             return replace(last, reused=True)
         self._last_prefill = last = None
-        cache = make_exact_cache(self.model.config)
+        cache = connected(make_exact_cache(self.model.config), self.model)
         # One pass, as `generate` makes: chunks would round differently, and a 2-bit cache magnifies that.
         waits: list[float] = []  # a watch may hold the run while its viewer is away
 

@@ -8,11 +8,16 @@ from torch import Tensor
 
 from kvlens.kernels.bitpack import pack
 from kvlens.kernels.hadamard import hadamard
-from kvlens.kernels.layout import key_tiers
+from kvlens.kernels.layout import RANK, key_tiers
 
 HALF_MAX = torch.finfo(torch.float16).max
 SMALLEST_SCALE = 2.0**-24  # float16's smallest step
 REFITS = 2
+# How much of the shrinkage `stretched` undoes. Attention averages values, so their noise fades and only a
+# bias stays. Noise in a key goes into the softmax undiminished.
+KEY_STRETCH, VALUE_STRETCH = 0.5, 1.0
+
+Grids = tuple[Tensor, Tensor]  # scales and zeros
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,8 @@ class Scheme:
     mixed: bool
     rotate: bool
     refit: bool
+    stretch: bool = False
+    queries: bool = False  # a flush comes with a metric
 
 
 class Coded(NamedTuple):
@@ -67,66 +74,112 @@ def quantize(x: Tensor, levels: Tensor | int, counted: Tensor, refit: bool) -> t
     return nearest_codes(), scale.half(), zero.half()
 
 
-def quantize_keys(
-    keys: Tensor, counted: Tensor, bits: int, *, per_channel: bool, mixed: bool, refit: bool
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """keys [batch, kv_heads, blocks, group, key_dim], counted [batch, 1, blocks, group].
+def stretched(x: Tensor, codes: Tensor, scale: Tensor, zero: Tensor, counted: Tensor, amount: float) -> Grids:
+    """A grid that errs least gives back numbers that lean toward their mean. This widens it around that
+    mean: at an `amount` of 1, so far that on average they do not lean."""
+    if not amount:
+        return scale, zero
+    scale, share = scale.float(), _shares(counted.expand_as(x))
+    away, mean_code = x - _dot(x, share), _dot(codes, share)
+    covariance = _dot(away * share, codes - mean_code)
+    unbiased = torch.where(covariance > 0, _dot(away * share, away) / covariance, scale)
+    widening = amount * (unbiased.clamp(scale / 2, 2 * scale) - scale)
+    return to_half(scale + widening), to_half(zero - widening * mean_code)
 
-    Returns the codes, the grids and the order of the channels.
+
+def round_for_queries(x: Tensor, fitted: Grids, stored: Grids, levels: Tensor, metric: Tensor) -> Tensor:
+    """Codes for x [..., channels, tokens] whose errors the queries see least, as GPTQ rounds weights.
+
+    Channels are rounded one after another, and each leans against what the queries see of the errors so far.
+    Codes are chosen on the `fitted` grids, and read back on the `stored` ones.
     """
-    if not per_channel:
-        codes, scale, zero = quantize(keys, 2**bits - 1, counted[..., None], refit)
-        return pack(codes.mT, bits), torch.cat([scale, zero], -1).mT, None
+    order = (fitted[0].float().square() * _weights(metric)).argsort(dim=-2, descending=True, stable=True)
+    x, scale, zero, stored_scale, stored_zero, levels, directions, own = (
+        _rows(part.float(), order).split(1, -2)  # one [..., 1, n] for each channel, the costliest first
+        for part in (x, *fitted, *stored, levels.expand_as(order), *metric.split([RANK, 1], -1))
+    )
+    # `left` weighs a seen error by how much of it the channels after this one could not take back.
+    left, leanings = torch.eye(RANK, device=order.device), []
+    for direction, weight in zip(directions[::-1], own[::-1], strict=True):
+        pull = direction @ left
+        leanings.append(pull / (weight + _dot(pull, direction)))
+        left = left - leanings[-1].mT * pull
+    seen, codes = x[0].new_zeros(*x[0].shape[:-2], RANK, x[0].shape[-1]), []  # U @ error
+    for c, leaning in enumerate(reversed(leanings)):
+        codes.append(
+            ((x[c] - leaning @ seen - zero[c]) / scale[c]).round_().clamp_min_(0).clamp_max_(levels[c])
+        )
+        seen = seen + directions[c].mT * (codes[c] * stored_scale[c] + stored_zero[c] - x[c])
+    return _rows(torch.cat(codes, dim=-2), order.argsort(dim=-2))
 
-    # A few channels of the keys are far larger than the rest, in every token: give each its own grid.
-    channels, counted = keys.mT.contiguous(), counted[..., None, :]
-    order = None
-    if mixed:
+
+def quantize_channels(
+    keys: Tensor, counted: Tensor, scheme: Scheme, metric: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """keys [batch, kv_heads, blocks, group, key_dim] -> codes, grids and the order of the channels.
+
+    A few channels of the keys are far larger than the rest, in every token, so each gets its own grid.
+    """
+    channels, counted, order = keys.mT.contiguous(), counted[..., None, :], None
+    if metric is not None:
+        metric = metric[:, :, None].expand(*keys.shape[:3], -1, -1)
+    if scheme.mixed:
         share = _shares(counted)
-        variance = _dot((channels - _dot(channels, share)).square(), share)
-        order = variance.argsort(dim=-2, descending=True, stable=True)
-        channels = channels.gather(-2, order.expand_as(channels))
-    tiers = key_tiers(keys.shape[-1], bits, mixed)
+        cost = _dot((channels - _dot(channels, share)).square(), share)
+        cost = cost if metric is None else cost * _weights(metric)
+        order = cost.argsort(dim=-2, descending=True, stable=True)
+        channels, metric = _rows(channels, order), None if metric is None else _rows(metric, order)
+    tiers = key_tiers(keys.shape[-1], scheme.key_bits, scheme.mixed)
     levels = torch.cat([keys.new_full((rows, 1), 2**width - 1) for rows, width in tiers])
-    codes, scale, zero = quantize(channels, levels, counted, refit)
+    codes, scale, zero = quantize(channels, levels, counted, scheme.refit)
+    grids = stretched(channels, codes, scale, zero, counted, KEY_STRETCH * scheme.stretch)
+    if metric is not None:
+        codes = round_for_queries(channels, (scale, zero), grids, levels, metric)
     parts = codes.split([rows for rows, _ in tiers], dim=-2)
     packed = torch.cat([pack(part, width) for part, (_, width) in zip(parts, tiers, strict=True)], dim=-2)
-    return packed, torch.cat([scale, zero], -1).mT, None if order is None else order[..., 0].to(torch.uint8)
+    return packed, torch.cat(grids, -1).mT, None if order is None else order[..., 0].to(torch.uint8)
 
 
-def quantize_values(
-    values: Tensor, counted: Tensor, bits: int, *, rotation: Tensor | None, refit: bool
+def quantize_tokens(
+    x: Tensor, counted: Tensor, bits: int, refit: bool, stretch: float
 ) -> tuple[Tensor, Tensor]:
-    """values [batch, kv_heads, blocks, group, value_dim] -> codes, grids: one grid a token."""
-    if rotation is not None:
-        values = (values @ rotation).clamp_(-HALF_MAX, HALF_MAX)
-    codes, scale, zero = quantize(values, 2**bits - 1, counted[..., None], refit)
-    return pack(codes, bits), torch.cat([scale, zero], -1).mT
+    """x [batch, kv_heads, blocks, group, dim] -> unpacked codes, and a grid for each token."""
+    codes, scale, zero = quantize(x, 2**bits - 1, counted[..., None], refit)
+    return codes, torch.cat(stretched(x, codes, scale, zero, counted[..., None], stretch), -1).mT
 
 
 def quantize_blocks(
-    keys: Tensor, values: Tensor, counted: Tensor | None, position: int, scheme: Scheme
+    keys: Tensor,
+    values: Tensor,
+    counted: Tensor | None,
+    position: int,
+    scheme: Scheme,
+    metric: Tensor | None = None,
 ) -> Coded:
     """keys and values [batch, kv_heads, tokens, dim], from `position` on, in whole blocks.
 
-    `counted` [batch, tokens] marks the tokens that shape the grids; None stands for all.
+    `counted` [batch, tokens] marks the tokens that shape the grids; None stands for all. `metric` is
+    `focus.metric_of` the queries.
     """
     (batch, _, tokens, value_dim), group, device = values.shape, scheme.group, values.device
     if counted is None:
         counted = torch.ones(batch, tokens, dtype=torch.bool, device=device)
     counted = counted.unflatten(1, (-1, group))[:, None]  # [batch, 1, blocks, group]
     keys, values = (states.float().unflatten(2, (-1, group)) for states in (keys, values))
-    key_codes, key_grids, key_order = quantize_keys(
-        keys,
-        counted,
-        scheme.key_bits,
-        per_channel=scheme.keys_per_channel,
-        mixed=scheme.mixed,
-        refit=scheme.refit,
+    if scheme.keys_per_channel:
+        key_codes, key_grids, key_order = quantize_channels(keys, counted, scheme, metric)
+    else:
+        codes, key_grids = quantize_tokens(
+            keys, counted, scheme.key_bits, scheme.refit, KEY_STRETCH * scheme.stretch
+        )
+        key_codes, key_order = pack(codes.mT, scheme.key_bits), None
+    if scheme.rotate:
+        values = (values @ hadamard(value_dim, device)).clamp_(-HALF_MAX, HALF_MAX)
+    codes, value_grids = quantize_tokens(
+        values, counted, scheme.value_bits, scheme.refit, VALUE_STRETCH * scheme.stretch
     )
-    rotation = hadamard(value_dim, device) if scheme.rotate else None
-    coded_values = quantize_values(values, counted, scheme.value_bits, rotation=rotation, refit=scheme.refit)
-    return Coded(key_codes, key_grids, *coded_values, block_spans(position, tokens, group, device), key_order)
+    spans = block_spans(position, tokens, group, device)
+    return Coded(key_codes, key_grids, pack(codes, scheme.value_bits), value_grids, spans, key_order)
 
 
 def block_spans(position: int, tokens: int, group: int, device: torch.device) -> Tensor:
@@ -150,3 +203,12 @@ def _shares(counted: Tensor) -> Tensor:
 
 def _dot(left: Tensor, right: Tensor) -> Tensor:
     return (left * right).sum(-1, keepdim=True)
+
+
+def _weights(metric: Tensor) -> Tensor:
+    """M's diagonal: what an error in each channel alone costs."""
+    return _dot(metric[..., :RANK], metric[..., :RANK]) + metric[..., RANK:]
+
+
+def _rows(x: Tensor, order: Tensor) -> Tensor:
+    return x.gather(-2, order.expand_as(x))

@@ -8,7 +8,9 @@ import torch
 
 from kvlens.errors import first_line
 from kvlens.kernels import attention, quantize
+from kvlens.kernels.focus import metric_of
 from kvlens.kernels.gpu import checked as gpu
+from kvlens.kernels.layout import RANK
 from kvlens.kernels.quantize import Coded, Scheme
 
 _log = logging.getLogger(__name__)
@@ -28,9 +30,10 @@ def _on_cpu() -> Callable[..., Coded]:
         from kvlens.kernels import flush
 
         states = torch.randn(2, 1, 2, 32, 32, generator=torch.Generator().manual_seed(0)).half()
-        scheme = Scheme(4, 2, 16, keys_per_channel=True, mixed=True, rotate=True, refit=True)
+        scheme = Scheme(4, 2, 16, keys_per_channel=True, mixed=True, rotate=True, refit=True, stretch=True)
+        metric = metric_of(states[0, :, :, : RANK + 1])
         found, expected = (
-            path.quantize_blocks(states[0], states[1], None, 0, scheme) for path in (flush, quantize)
+            path.quantize_blocks(states[0], states[1], None, 0, scheme, metric) for path in (flush, quantize)
         )
         for ours, theirs in zip(found, expected, strict=True):
             # A number halfway between two levels may go to either.

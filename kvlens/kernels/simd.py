@@ -120,6 +120,9 @@ class Emitter:
     def minimum(self, left: ir.Value, right: ir.Value) -> ir.Value:
         return self.builder.select(self.builder.fcmp_ordered("<", left, right), left, right)
 
+    def where_positive(self, x: ir.Value, chosen: ir.Value, otherwise: ir.Value) -> ir.Value:
+        return self.builder.select(self.builder.fcmp_ordered(">", x, self.constant(0.0)), chosen, otherwise)
+
     def prefetch(self, address: ir.Value) -> None:
         """For data that is read once."""
         pointer = self.builder.inttoptr(address, I8.as_pointer())
@@ -173,7 +176,9 @@ def _instruction(signature: Any, emit: Callable[..., Any]) -> Any:
 
     if len(signature.args) == 1:
         return intrinsic(lambda typing, only: (signature, generate))
-    return intrinsic(lambda typing, left, right: (signature, generate))
+    if len(signature.args) == 2:
+        return intrinsic(lambda typing, left, right: (signature, generate))
+    return intrinsic(lambda typing, first, second, third: (signature, generate))
 
 
 load = _instruction(vector(address), Emitter.load)
@@ -184,6 +189,7 @@ splat = _instruction(vector(scalar), Emitter.splat)
 exp = _instruction(vector(vector), Emitter.exp)
 maximum = _instruction(vector(vector, vector), Emitter.maximum)
 minimum = _instruction(vector(vector, vector), Emitter.minimum)
+where_positive = _instruction(vector(vector, vector, vector), Emitter.where_positive)
 nearest = _instruction(vector(vector), Emitter.nearest)
 store_pairs = _instruction(types.void(address, vector), Emitter.store_pairs)
 bits_of = _instruction(types.int32(scalar), lambda emit, value: emit.builder.bitcast(value, I32))

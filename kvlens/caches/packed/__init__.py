@@ -7,6 +7,7 @@ from kvlens.caches.layer import Layer
 from kvlens.caches.packed.layer import PackedLayer, Recipe
 from kvlens.geometry import LayerShape
 from kvlens.kernels.bitpack import packed_rows
+from kvlens.kernels.layout import RANK
 from kvlens.units import ceil_div, round_up
 
 
@@ -16,7 +17,8 @@ class Packed(Backend):
 
     The first tokens, on which attention parks much of its weight, stay exact too. Values are rotated,
     each grid is refitted by least squares, and the key channels that vary most borrow a bit from
-    those that vary least. Each token is quantized once.
+    those that vary least. Keys are rounded so that their errors cancel where the queries look.
+    Each token is quantized once.
     """
 
     name = "packed"
@@ -33,6 +35,8 @@ class Packed(Backend):
     mix: bool = option(True, "a bit more for the key channels that vary most, a bit less for the calmest")
     rotate: bool = option(True, "spread the values' outliers with a Hadamard rotation")
     refit: bool = option(True, "fit each scale and zero by least squares")
+    queries: bool = option(True, "round the keys so that their products with the queries change least")
+    stretch: bool = option(True, "widen each grid, so that the numbers do not lean toward their mean")
     bucket: int = bucket_option()
 
     @classmethod
@@ -48,6 +52,7 @@ class Packed(Backend):
             group=self.group,
             window=self.window,
             sinks=self.sinks,
+            queries=self.queries and per_channel,
             keys_per_channel=per_channel,
             mixed=self.mix
             and per_channel
@@ -55,6 +60,7 @@ class Packed(Backend):
             and shape.key_dim <= 256,  # a byte a channel
             rotate=self.rotate,
             refit=self.refit,
+            stretch=self.stretch,
         )
 
     def make_layer(self, shape: LayerShape) -> Layer:
@@ -72,8 +78,10 @@ class Packed(Backend):
             + (shape.key_dim if recipe.mixed else 0)  # the order of the key channels
         )
         capacity = round_up(blocks, ceil_div(self.bucket, group))
+        focus = 2 * (RANK + 1) * shape.key_dim if recipe.queries else 0
         positions = 8 * capacity + (4 * batch * self.sinks if blocks else 0)
         return (
-            batch * (shape.kv_heads * capacity * block_bytes + 2 * exact_tokens * shape.values_per_token)
+            batch
+            * (shape.kv_heads * (capacity * block_bytes + focus) + 2 * exact_tokens * shape.values_per_token)
             + positions
         )

@@ -10,16 +10,22 @@ from torch import Tensor
 from kvlens.caches.buffer import Buffer
 from kvlens.caches.fused import FusedLayer
 from kvlens.caches.layer import KEYS, Grid
+from kvlens.kernels.focus import focus_of, metric_of
 from kvlens.kernels.hadamard import hadamard
-from kvlens.kernels.layout import Blocks, key_tiers
+from kvlens.kernels.layout import RANK, Blocks, Opening, key_tiers
 from kvlens.kernels.quantize import Scheme
 from kvlens.kernels.quantizers import quantizer
 from kvlens.units import ceil_div
 
 TOKENS_A_PASS = 1024  # bounds the quantizer's float32 temporaries on a long prompt
+STEP_WEIGHT, PASSAGE_WEIGHT = 1 / 32, 1 / 2  # of new queries, against all that were heard before
+UNHEARD = (
+    "This model's attention does not show its queries, so packed rounds the keys as with queries=off, "
+    "which can cost far more on some models."
+)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Recipe(Scheme):
     window: int
     sinks: int
@@ -29,6 +35,7 @@ class PackedLayer(FusedLayer):
     def __init__(self, recipe: Recipe, bucket: int) -> None:
         super().__init__(torch.float16, bucket)
         self.recipe = self.scheme = recipe
+        self.wants_queries = recipe.queries
         parts = ["key_codes", "key_grids", "value_codes", "value_grids", "spans"] + [
             "key_order"
         ] * recipe.mixed
@@ -55,6 +62,31 @@ class PackedLayer(FusedLayer):
 
     def steps_until_flush(self) -> int:
         return self.recipe.window + self.recipe.group - self.key_rows.count
+
+    def remarks(self) -> list[str]:
+        return super().remarks() + [UNHEARD] * (self.wants_queries and not self.is_bridged)
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        super().lazy_initialization(key_states, value_states)
+        if self.wants_queries and self.focus is None:  # until it hears any, all errors weigh alike
+            shape = *key_states.shape[:2], RANK + 1, key_states.shape[3]
+            self.focus = key_states.new_zeros(shape, dtype=torch.float16)
+
+    def open_step(self, batch: int) -> Opening | None:
+        """A compiled step keeps its queries to itself, so one that flushes goes by way of `update`."""
+        return None if self.wants_queries and self.steps_until_flush() == 1 else super().open_step(batch)
+
+    def hear(self, queries: Tensor, real: Tensor | None) -> None:
+        """A prompt, or a long passage, is heard whole. Of single steps only those that flush are, which costs
+        no room, and gives the same whether the steps up to a flush come one by one or in one pass."""
+        is_first, count = self.cumulative_length == queries.shape[2], queries.shape[2]
+        if not self.wants_queries or not (is_first or self.steps_until_flush() <= 0):
+            return
+        earlier, weight = (None, 1.0) if is_first else (self.focus, PASSAGE_WEIGHT)
+        if not is_first and count <= self.recipe.window + self.recipe.group:
+            queries, weight = queries[:, :, -1:], STEP_WEIGHT
+        kv_heads = self.key_rows.data.shape[1]
+        self.focus = focus_of(queries, real, kv_heads, self.turning, earlier, weight)
 
     def reserve(self, tokens: int) -> None:
         super().reserve(min(tokens, self.recipe.window + self.recipe.group))
@@ -144,7 +176,9 @@ class PackedLayer(FusedLayer):
                     self.known_sinks = range(position, position + recipe.sinks)
             counted = real & ~self._take_sinks(keys, values, real, position)
         quantize = quantizer(self.device, keys.shape[3], values.shape[3], recipe)
-        made = quantize(keys, values, counted, position, recipe)
+        made = quantize(
+            keys, values, counted, position, recipe, None if self.focus is None else metric_of(self.focus)
+        )
         for name, buffer in self.parts.items():
             buffer.append(getattr(made, name))
         self.block_starts += range(position, position + tokens, recipe.group)
@@ -181,6 +215,7 @@ class PackedLayer(FusedLayer):
 
     def select_rows(self, rows: Tensor) -> None:
         super().select_rows(rows)
+        self.focus = None if self.focus is None else self.focus[rows]
         for name, buffer in self.parts.items():
             if name != "spans":  # the same for all rows
                 buffer.select_rows(rows)
@@ -203,4 +238,4 @@ class PackedLayer(FusedLayer):
 
     def clear(self) -> None:
         super().clear()
-        self.block_starts, self.sinks, self.known_sinks = [], None, None
+        self.block_starts, self.sinks, self.known_sinks, self.focus = [], None, None, None

@@ -11,8 +11,7 @@ from transformers.cache_utils import Cache
 
 from kvlens.caches import CacheSpec
 from kvlens.caches.deployment import notes
-from kvlens.caches.fused import CLIPPED
-from kvlens.caches.layer import our_layers
+from kvlens.caches.layer import our_layers, remarks_on
 from kvlens.caches.shortcut import Shortcut
 from kvlens.engines import Engine
 from kvlens.engines.devices import synchronize
@@ -194,8 +193,7 @@ class LiveLane:
         lagging, geometry = self.cache.as_it_lags(), self.engine.geometry
         usage = self.cache.with_lag(self.engine.usage(lagging))
         self._holds_codes = usage.quantized_tokens > 0
-        if CLIPPED not in self._notes and any(layer.clipped for layer in our_layers(lagging)):
-            self._notes = [*self._notes, CLIPPED]
+        self._notes = list(dict.fromkeys([*self._notes, *remarks_on(lagging)]))
         # A hybrid model's recurrent state is the same beside any cache, a 16-bit one included.
         baseline = 2 * geometry.values_cached(usage.cached_tokens) + usage.state_bytes
         self.memory.append(

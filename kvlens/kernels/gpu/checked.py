@@ -18,7 +18,8 @@ from kvlens.errors import first_line
 from kvlens.kernels import quantize
 from kvlens.kernels.attention import unfused
 from kvlens.kernels.examples import random_case
-from kvlens.kernels.layout import Blocks, Rows, Scoring
+from kvlens.kernels.focus import metric_of
+from kvlens.kernels.layout import RANK, Blocks, Rows, Scoring
 from kvlens.kernels.quantize import Coded, Scheme
 
 NAME = "triton"
@@ -136,8 +137,10 @@ def _quantizes(device: torch.device, dim: int, value_dim: int, scheme: Scheme) -
     def check() -> None:
         states = (_normal(2, 2, 1, scheme.group, dim) * torch.logspace(-1, 1, dim)).half()
         counted = _normal(2, scheme.group) < 1
-        found = _launch().quantize_blocks(*states.to(device), counted.to(device), 7, scheme)
-        assert_same_blocks(found, quantize.quantize_blocks(states[0], states[1], counted, 7, scheme))
+        metric = metric_of(_normal(2, 1, RANK + 1, dim)) if scheme.queries else None
+        there = None if metric is None else metric.to(device)
+        found = _launch().quantize_blocks(*states.to(device), counted.to(device), 7, scheme, there)
+        assert_same_blocks(found, quantize.quantize_blocks(states[0], states[1], counted, 7, scheme, metric))
 
     return not _obstacle(torch.float16, torch.float16, dim, value_dim) and _stores(device, "flush", check)
 

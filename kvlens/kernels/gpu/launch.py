@@ -96,7 +96,12 @@ def append_token(rows: Rows, keys: Tensor, values: Tensor) -> None:
 
 
 def quantize_blocks(
-    keys: Tensor, values: Tensor, counted: Tensor | None, position: int, scheme: Scheme
+    keys: Tensor,
+    values: Tensor,
+    counted: Tensor | None,
+    position: int,
+    scheme: Scheme,
+    metric: Tensor | None = None,
 ) -> Coded:
     """As `quantize.quantize_blocks`. Keys and values are a run of tokens out of contiguous rows."""
     batch, kv_heads, tokens, dim = keys.shape
@@ -111,14 +116,18 @@ def quantize_blocks(
         keys.new_empty(1, 1, each[2], 2, dtype=torch.int32),
         keys.new_empty(*each, dim, dtype=torch.uint8) if scheme.mixed else None,
     )
+    notes = keys.new_empty(
+        *each, 0 if metric is None else dim, flush.NOTES.value + group, dtype=torch.float32
+    )
     _run(
         flush.quantize_blocks, (batch * kv_heads, each[2], 2), device, 4,
         keys, values, made.key_codes if counted is None else counted.contiguous().view(torch.uint8),
         hadamard(dim, device) if scheme.rotate else None, *made[:5],
         made.key_order if scheme.mixed else made.key_codes,
+        *((made.key_grids,) * 2 if metric is None else (metric.contiguous(), notes)),
         int(counted is not None), kv_heads, capacity, position,
-        scheme.key_bits, scheme.value_bits, REFITS * scheme.refit,
-        dim, group, tier_size(dim) * scheme.mixed, scheme.keys_per_channel, scheme.rotate,
+        scheme.key_bits, scheme.value_bits, REFITS * scheme.refit, int(scheme.stretch),
+        dim, group, tier_size(dim) * scheme.mixed, scheme.keys_per_channel, scheme.rotate, metric is not None,
     )  # fmt: skip
     return made
 
