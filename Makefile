@@ -80,7 +80,7 @@ record: .venv/installed
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
 bench-quality: .venv/installed
-	$(BIN)/python -m benchmarks.quality --model $(MODEL)
+	$(BIN)/python -m benchmarks.quality $(ARGS)
 
 bench-speed: .venv/installed
 	CMAKE_ARGS=-DGGML_NATIVE=ON $(BIN)/python -m pip install --quiet --no-binary llama-cpp-python llama-cpp-python

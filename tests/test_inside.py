@@ -113,7 +113,7 @@ def test_heatmaps_hold_the_real_keys_and_what_the_cache_gives_back(store):
 def test_a_groups_numbers_snap_to_the_nearest_of_its_levels(store, family, spec):
     if family == "gemma3":  # behind its sliding window
         store, spec = OneModel(family), spec.replace("k4v2", "k4v2,group=16,window=8").replace("32", "16")
-    run = look(store, spec, layer=0)
+    run = look(store, spec + ",queries=off" * spec.startswith("packed:k4v2"), layer=0)
     for group in (run.keys.group, run.values.group):
         exact, stored, levels = map(torch.tensor, (group.exact, group.stored, group.levels))
         assert len(levels) <= 2**group.bits
@@ -122,6 +122,17 @@ def test_a_groups_numbers_snap_to_the_nearest_of_its_levels(store, family, spec)
         nearest = (exact[:, None] - levels).abs().amin(1)
         assert ((exact - stored).abs() - nearest).max() < 4e-3  # packed rounds to 16 bits first
         assert (exact != stored).any()
+
+
+def test_packed_trades_error_in_the_keys_for_less_in_the_scores(store):
+    heard, unheard = look(store, "packed:2"), look(store, "packed:2,queries=off")
+    stored, levels = map(torch.tensor, (heard.keys.group.stored, heard.keys.group.levels))
+    assert (stored[:, None] - levels).abs().amin(1).max() < 1e-4
+    assert sum(layer.keys for layer in heard.layers) > sum(layer.keys for layer in unheard.layers)
+    assert sum(layer.scores for layer in heard.layers) < sum(layer.scores for layer in unheard.layers)
+    assert "where the queries do not look" in words(heard)
+    assert "where the queries do not look" not in words(unheard)
+    assert all(layer.scores == 0 for layer in look(store, "full").layers)
 
 
 def test_groups_are_named_and_fp8s_levels_are_uneven(store):

@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 from kvlens.kernels.examples import random_case
 from kvlens.kernels.gpu import launch
+from kvlens.kernels.layout import RANK
 from kvlens.kernels.quantize import Scheme
 
 TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
@@ -55,7 +56,8 @@ def append(row_dtype, **options):
 def flush(scheme, dim, blocks=1, masked=False):
     states = torch.zeros(1, 2, blocks * scheme.group, dim, dtype=torch.float16)
     counted = torch.ones(1, blocks * scheme.group, dtype=torch.bool) if masked else None
-    launch.quantize_blocks(states, states, counted, blocks, scheme)
+    metric = torch.ones(1, 2, dim, RANK + 1) if scheme.queries else None
+    launch.quantize_blocks(states, states, counted, blocks, scheme, metric)
 
 
 def usual():
@@ -65,7 +67,7 @@ def usual():
         more = {"masked": count == 16, "softcap": count - 1, "first": count - 1, "sinks": count - 1}
         attend(bits=(4, 4), group=64, block_count=count, share=count, **sizes, **more)
         append(torch.float16, **sizes)
-        flush(Scheme(4, 4, 64, True, True, True, True), 128, count, masked=count == 16)
+        flush(Scheme(4, 4, 64, *[True] * 6), 128, count, masked=count == 16)
 
 
 def fp8():

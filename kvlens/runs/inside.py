@@ -63,6 +63,7 @@ class LayerError(Record):
     keys: Magnitude  # relative errors over all heads
     values: Magnitude
     attention_moved: Magnitude | None  # the mean over heads
+    scores: Magnitude | None = None  # the relative error of query · key
 
 
 class ByteShares(Record):

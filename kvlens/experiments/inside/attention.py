@@ -26,14 +26,21 @@ class Queries:
     softcap: float | None
     bias: Tensor | None  # [heads or 1, tokens + 1]: the mask, and any bias by distance
 
+    def scores(self, keys: Tensor) -> Tensor:
+        """keys [kv_heads, tokens, key_dim] -> [heads, tokens]."""
+        kv_heads, _, key_dim = keys.shape
+        scores = (self.queries.view(kv_heads, -1, key_dim) @ keys.mT).flatten(0, 1) * self.scale
+        return torch.tanh(scores / self.softcap) * self.softcap if self.softcap else scores
+
+    def centred_scores(self, keys: Tensor) -> Tensor:
+        """What all of a head's scores share has no effect on its attention."""
+        scores = self.scores(keys)
+        return scores - scores.mean(-1, keepdim=True)
+
     def weights(self, keys: Tensor) -> Tensor:
         """keys [kv_heads, the newest tokens, key_dim] -> [heads, those tokens + 1]."""
-        keys = torch.cat([keys, self.own_key], dim=1)
-        kv_heads, tokens, key_dim = keys.shape
-        scores = (self.queries.view(kv_heads, -1, key_dim) @ keys.mT).flatten(0, 1) * self.scale
-        if self.softcap:
-            scores = torch.tanh(scores / self.softcap) * self.softcap
-        return (scores if self.bias is None else scores + self.bias[:, -tokens:]).softmax(-1)
+        scores = self.scores(torch.cat([keys, self.own_key], dim=1))
+        return (scores if self.bias is None else scores + self.bias[:, -scores.shape[1] :]).softmax(-1)
 
 
 def first_queries(engine: TransformersEngine, prefill: Prefill) -> dict[int, Queries]:

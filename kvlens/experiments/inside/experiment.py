@@ -139,12 +139,14 @@ def _survey(
         stored, layer_shares = _store(cache, spec, prefill, shape, engine.geometry)
         shares.update(layer_shares)
         keys, values = map(_relative_error, stored.exact, stored.restored)
-        shift = None
+        shift = scores = None
         if asked := queries.get(shape.index):
-            shift = float(
-                moved(asked.weights(stored.exact[KEYS]), asked.weights(stored.restored[KEYS])).mean()
-            )
-        errors.append(LayerError(layer=shape.index, keys=keys, values=values, attention_moved=shift))
+            both = stored.exact[KEYS], stored.restored[KEYS]
+            shift = float(moved(*map(asked.weights, both)).mean())
+            scores = _relative_error(*map(asked.centred_scores, both))
+        errors.append(
+            LayerError(layer=shape.index, keys=keys, values=values, attention_moved=shift, scores=scores)
+        )
     state = engine.usage(prefill.cache).state_bytes
     return _Survey(errors, ByteShares(**shares, state=state))
 

@@ -150,7 +150,9 @@ def attention_line(run: InsideRun, attention: Attention) -> Figure:
 
 def error_by_layer(run: InsideRun) -> Figure:
     keys, values = [layer.keys for layer in run.layers], [layer.values for layer in run.layers]
-    return _by_layer(run, [("keys", keys, lane_colour(2)), ("values", values, lane_colour(3))])
+    scores = [layer.scores for layer in run.layers]
+    series = [("keys", keys, lane_colour(2)), ("scores", scores, STORED), ("values", values, lane_colour(3))]
+    return _by_layer(run, [line for line in series if None not in line[1]])
 
 
 def attention_by_layer(run: InsideRun) -> Figure:

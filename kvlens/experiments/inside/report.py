@@ -38,6 +38,7 @@ def report(run: InsideRun) -> Report:
             "key_relative_error": layer.keys,
             "value_relative_error": layer.values,
             "attention_moved": layer.attention_moved,
+            "score_relative_error": layer.scores,
         }
         for layer in run.layers
     ]
@@ -109,8 +110,9 @@ def _groups(run: InsideRun) -> list[Block]:
     if not charts:
         return []
     text = (
-        "A cache stores each number as the code of the nearest level. A group of numbers shares one set of "
-        "levels, so an outlier in the group either spreads them thin for the rest, or is itself cut short."
+        "A cache stores each number as the code of a level, usually the nearest. A group of numbers shares "
+        "one set of levels, so an outlier in the group either spreads them thin for the rest, or is itself "
+        "cut short."
     )
     return [Text(text, "Snapping to levels"), *charts]
 
@@ -163,9 +165,20 @@ def _layers(run: InsideRun) -> list[Block]:
             f"values' in layer {values.layer} ({_share(values.values)}). Each layer is measured alone, given "
             "the exact model's input; Compare shows what the errors do together."
         )
+    if keys.keys and (scores := [layer.scores for layer in run.layers if layer.scores is not None]):
+        text += (
+            " Attention never sees a key, only its score: the key times the query. In the median layer the "
+            f"keys are off by {_share(median(layer.keys for layer in run.layers))} and the first new token's "
+            f"scores by {_share(median(scores))}."
+        )
+        if run.layer_cache.startswith("packed") and "queries=off" not in run.layer_cache:
+            text += (
+                " packed accepts a larger error in the keys for a smaller one in the scores, by pushing it "
+                "where the queries do not look. Add ,queries=off to the cache's name to see the difference."
+            )
     blocks: list[Block] = [
         Text(text, "Error by layer"),
-        Chart(figures.error_by_layer(run), "Keys and values", "the error's size over theirs", 230),
+        Chart(figures.error_by_layer(run), "Keys, scores and values", "the error's size over theirs", 230),
     ]
     if run.attention is not None:
         key = "share that goes to other tokens, the mean over heads"
