@@ -136,7 +136,8 @@ def main() -> None:
     parser.add_argument("--ingredients", action="store_true", help="only switch off each of packed's")
     parser.add_argument("--json", type=Path, help="a folder, for benchmarks.plot_quality")
     arguments = parser.parse_args()
-    targets, gains = [], []
+    targets: list[Target] = []
+    gains = []
     for model in arguments.model or ([SMALL] if arguments.ingredients else PASSAGES):
         engine, count = load_engine(model, "cpu", "transformers"), PASSAGES.get(model, 5)
         print_environment(model, engine)

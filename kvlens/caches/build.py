@@ -102,7 +102,7 @@ def _cache_of(make_layer: Callable[[], Layer], config: Any) -> Cache:
 def fill_layer(empty: Any, exact: Any) -> Any:
     """The layer that `empty` would be after the prefill that made `exact`."""
     if isinstance(empty, Layer | WindowedLayer):
-        inner = getattr(empty, "inner", empty)
+        inner: Any = getattr(empty, "inner", empty)
         inner.focus = exact.focus if inner.wants_queries else None
         empty.fill(exact.keys, exact.values)
         return empty

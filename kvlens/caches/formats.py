@@ -173,7 +173,8 @@ def _constants(format: Coded, dim: int, device: torch.device) -> tuple[Tensor, i
     with torch.inference_mode(False):
         levels = format.levels()
         lowest = int(levels[0]) if (levels == int(levels[0]) + torch.arange(len(levels))).all() else None
-        return levels.to(device), lowest, format.rotation and rotation_matrix(format.rotation, dim, device)
+        rotation = rotation_matrix(format.rotation, dim, device) if format.rotation else None
+        return levels.to(device), lowest, rotation
 
 
 def reciprocal(scales: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ class Item(NamedTuple):
 
 
 def items_of(text: str, first: int | None = None) -> list[Item] | None:
-    """Those of a file that is one JSON document, or the `first` of them; None if it may have one on each line."""
+    """Those of a file that is one JSON document, or the `first` of them; None if it may be JSON Lines."""
     try:
         whole = json.loads(text)
     except (ValueError, RecursionError) as error:

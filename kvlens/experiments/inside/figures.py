@@ -151,8 +151,8 @@ def attention_line(run: InsideRun, attention: Attention) -> Figure:
 def error_by_layer(run: InsideRun) -> Figure:
     keys, values = [layer.keys for layer in run.layers], [layer.values for layer in run.layers]
     scores = [layer.scores for layer in run.layers]
-    series = [("keys", keys, lane_colour(2)), ("scores", scores, STORED), ("values", values, lane_colour(3))]
-    return _by_layer(run, [line for line in series if None not in line[1]])
+    if_known = [] if None in scores else [("scores", scores, STORED)]
+    return _by_layer(run, [("keys", keys, lane_colour(2)), *if_known, ("values", values, lane_colour(3))])
 
 
 def attention_by_layer(run: InsideRun) -> Figure:
