@@ -8,17 +8,22 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 from plotly.subplots import make_subplots
 
+from benchmarks.quality import RELEASED
+
+NEAREST = f"packed with {RELEASED}"
 COLOURS = {
     "packed": "#0072B2",
+    NEAREST: "#56B4E9",
     "quanto": "#E69F00",
-    "quanto, keys per channel": "#D55E00",
     "hqq": "#009E73",
-    "fp8": "#CC79A7",
+    "llamacpp": "#D55E00",
+    "vllm": "#CC79A7",
+    "mlx": "#000000",
 }
 
 
 def family(spec: str) -> str:
-    return "quanto, keys per channel" if "axis_key" in spec else spec.replace(",", ":").partition(":")[0]
+    return NEAREST if RELEASED in spec else spec.partition(":")[0]
 
 
 def main() -> None:
@@ -27,32 +32,26 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("docs/quality.png"))
     arguments = parser.parse_args()
     results = [json.loads(path.read_text()) for path in arguments.results]
+    titles = [Path(result["model"]).name for result in results]
     figure = make_subplots(
-        cols=len(results), shared_yaxes=True, subplot_titles=[result["model"] for result in results]
+        cols=len(results), shared_yaxes=True, subplot_titles=titles, horizontal_spacing=0.02
     )
+    in_legend = set()
     for column, result in enumerate(results, 1):
         for name, colour in COLOURS.items():
-            points = [point for point in result["points"] if family(point["cache"]) == name]
-            figure.add_scatter(
-                x=[point["bits"] for point in points],
-                y=[point["kl"] for point in points],
-                text=[
-                    "" if name == "fp8" else point["cache"].partition(":")[2].partition(",")[0]
-                    for point in points
-                ],
-                textposition=[
-                    "middle right" if "quanto" in name or "k4v2" in point["cache"] else "middle left"
-                    for point in points
-                ],
-                textfont={"color": colour},
-                mode="markers+text",
-                marker={"color": colour, "size": 11},
-                name=name,
-                showlegend=column == 1,
-                row=1,
-                col=column,
-            )
-    figure.update_xaxes(title="measured bits per value at 4,096 tokens")
+            if points := [point for point in result["points"] if family(point["cache"]) == name]:
+                figure.add_scatter(
+                    x=[point["bits"] for point in points],
+                    y=[point["kl"] for point in points],
+                    mode="lines+markers" if name.startswith("packed") else "markers",
+                    marker={"color": colour, "size": 9},
+                    name=name,
+                    showlegend=name not in in_legend,
+                    row=1,
+                    col=column,
+                )
+                in_legend.add(name)
+    figure.update_xaxes(title="bits at 4,096 tokens", dtick=2)
     figure.update_yaxes(type="log", dtick=1, exponentformat="power")
     figure.update_layout(
         template="plotly_white",
