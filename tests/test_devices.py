@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kvlens import cores, terminal
+from kvlens import cores, idle_gpu, terminal
 from kvlens.caches import BACKENDS
 from kvlens.doctor import checks as doctor
 from kvlens.engines import devices, load_engine, store
@@ -49,7 +49,7 @@ def test_a_gpu_that_torch_cannot_use_is_named(tmp_path, monkeypatch):
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(devices, "_nvidia_gpu", devices._nvidia_gpu.__wrapped__)
+    monkeypatch.setattr(idle_gpu, "_nvidia_gpu", idle_gpu._nvidia_gpu.__wrapped__)
     _, finding = next(doctor._devices())
     assert (finding.status, "Tesla T4" in finding.detail, "pytorch.org" in finding.fix) == (
         "warn",
@@ -61,7 +61,7 @@ def test_a_gpu_that_torch_cannot_use_is_named(tmp_path, monkeypatch):
     with pytest.warns(match="runs on the CPU. This machine has a GPU"):
         assert devices.choose_device().type == "cpu"
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert devices.unusable_gpu() is None
+    assert idle_gpu.unusable_gpu() is None
 
 
 def test_a_mac_is_not_failed_for_lacking_8_bit_floats(monkeypatch):

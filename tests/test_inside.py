@@ -113,7 +113,7 @@ def test_heatmaps_hold_the_real_keys_and_what_the_cache_gives_back(store):
 def test_a_groups_numbers_snap_to_the_nearest_of_its_levels(store, family, spec):
     if family == "gemma3":  # behind its sliding window
         store, spec = OneModel(family), spec.replace("k4v2", "k4v2,group=16,window=8").replace("32", "16")
-    run = look(store, spec + ",queries=off" * spec.startswith("packed:k4v2"), layer=0)
+    run = look(store, spec + ",queries=off,stretch=off" * spec.startswith("packed"), layer=0)
     for group in (run.keys.group, run.values.group):
         exact, stored, levels = map(torch.tensor, (group.exact, group.stored, group.levels))
         assert len(levels) <= 2**group.bits
@@ -122,6 +122,12 @@ def test_a_groups_numbers_snap_to_the_nearest_of_its_levels(store, family, spec)
         nearest = (exact[:, None] - levels).abs().amin(1)
         assert ((exact - stored).abs() - nearest).max() < 4e-3  # packed rounds to 16 bits first
         assert (exact != stored).any()
+
+
+def test_numbers_that_packed_does_not_round_to_the_nearest_still_lie_on_the_levels_shown(store):
+    run = look(store, "packed:k4v2", layer=0)
+    for group in (run.keys.group, run.values.group):
+        assert (torch.tensor(group.stored)[:, None] - torch.tensor(group.levels)).abs().amin(1).max() < 1e-4
 
 
 def test_packed_trades_error_in_the_keys_for_less_in_the_scores(store):

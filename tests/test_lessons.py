@@ -154,6 +154,10 @@ def test_a_figure_that_is_named_like_a_backend_does_not_hide_its_lane():
 def test_a_cache_is_not_taken_for_another_of_its_backend():
     each = lesson("deploy")
     run = recorded_run(each)
+    reference, other, *_ = run.rows
+    run = run.model_copy(
+        update={"rows": [reference, other.model_copy(update={"cache": "fp8,scales=unit"}), *run.rows[1:]]}
+    )
     figures, kl = Reading(each, run).values, {row.cache: row.figures.kl_mean.value for row in run.rows}
     assert figures["for_transformers"] == "fp8"
     assert figures["kl_transformers"] == kl["fp8"] != kl["fp8,scales=unit"]

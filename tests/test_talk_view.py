@@ -35,7 +35,7 @@ def test_a_follow_up_goes_on_from_the_kept_caches_of_its_own_page(tmp_path, monk
     assert "Press Run first" in tab.text("notice")
     tab.press("Run")
     first = tab.finish().visit.result.run
-    assert "system prompt “Be brief.”" in tab.text("talk") and tab.visit.task.settings.talk == tab.page.key
+    assert "system prompt “Be brief.”" in tab.text("talk") and tab.order().settings.talk == tab.page.key
     monkeypatch.setattr("kvlens.experiments.compare.experiment._Comparison.first_turn", None)
     tab.press("Send")
     second = tab.finish().visit.result.run

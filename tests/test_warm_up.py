@@ -37,7 +37,7 @@ def test_it_tries_the_first_settings_shows_its_progress_and_leaves_no_run(tab, m
     assert tab.send()["status"] == f"Getting {tab.services.models[0].name} ready: Downloading, 25%…"
     release.set()
     assert (until(job).run, tab.send()["status"]) == (None, "")
-    assert tried == [tab.order().settings.model_copy(update={"max_new_tokens": 2})]
+    assert tried == [tab.order().settings.model_copy(update={"max_new_tokens": 2, "talk": None})]
 
 
 def test_its_failure_is_a_quiet_line_until_someone_runs(tab, monkeypatch):

@@ -15,6 +15,7 @@ from kvlens.errors import InputError, describe_invalid
 
 Values = dict[str, Any]  # what the controls hold, by field
 _Settings = TypeVar("_Settings", bound=BaseModel)
+_EMPTY = "It is empty. Fill it in."
 _COUNT = re.compile(r"(\d{1,3}(?:[, _]\d{3}){1,6}|\d{1,19}(?:\.\d{1,6}(?= ?[kKM]))?) ?([kKM]?)", re.ASCII)
 
 
@@ -143,7 +144,7 @@ class Form:
             if value is None or (isinstance(value, str) and not value.strip()):
                 if bound.optional:
                     return None
-                raise InputError("It is empty. Fill it in.")
+                raise InputError(_EMPTY)
             setting = bound.read(value)
             bound.check(value)
             return setting
@@ -192,6 +193,8 @@ class Form:
             setting = str(next(iter(problem["loc"]), ""))
             if (name := self.blamed.get(setting, setting)) in self.fields:
                 message = re.sub("^Input", "It", problem["msg"].removeprefix("Value error, "))
+                if problem["type"] == "missing":  # another view may do without a control that it lends
+                    return self.error(name, _EMPTY)
                 return self.error(name, f"{message[:1].upper()}{message[1:]}.")
         if isinstance(error, ValidationError):
             return InputError(f"A setting is not valid ({describe_invalid(error)}).")

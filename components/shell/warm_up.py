@@ -18,7 +18,7 @@ def start(services: Services) -> None:
         view, page = services.views["compare"], Page()
         page.values = {bound.key: bound.default for bound in view.form.fields.values()}
         task = view.order(view.new_visit(page))
-        settings = task.settings.model_copy(update={"max_new_tokens": 2})
+        settings = task.settings.model_copy(update={"max_new_tokens": 2, "talk": None})
         for _ in task.experiment(settings, services.store, watch):
             watch(Progress("Trying it out"))
         yield from ()  # the run is of no use

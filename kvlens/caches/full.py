@@ -104,4 +104,5 @@ class SharedLayer(FullLayer):
         return (Overheard(self, *stored),) * 2 if listens else stored
 
     def hear(self, queries: Tensor, real: Tensor | None) -> None:
-        self.focus = focus_of(queries, real, self.keys.shape[1], self.turning)
+        if self.cumulative_length > 1:  # as in `PackedLayer.hear`
+            self.focus = focus_of(queries, real, self.keys.shape[1], self.turning)

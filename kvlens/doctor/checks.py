@@ -146,7 +146,7 @@ def _devices() -> Iterator[tuple[Any, Diagnosis]]:
     import psutil
     import torch
 
-    from kvlens.engines.devices import TORCH_FIX, unusable_gpu
+    from kvlens.idle_gpu import TORCH_FIX, unusable_gpu
 
     if idle := unusable_gpu():
         yield None, Diagnosis("devices", "cuda", "warn", idle.removesuffix(f". {TORCH_FIX}"), TORCH_FIX)

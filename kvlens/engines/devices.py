@@ -2,11 +2,8 @@
 
 import os
 import platform
-import shutil
-import subprocess
 import warnings
 from contextlib import suppress
-from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -15,11 +12,11 @@ import torch
 
 import kvlens
 from kvlens.errors import InputError
+from kvlens.idle_gpu import unusable_gpu
 
 DEVICES = ("auto", "cpu", "cuda", "mps")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 ONE_GPU_SHARE = 0.85  # of its free memory, for the weights; the rest is for caches and activations
-TORCH_FIX = "Install the build of torch for this device and driver: https://pytorch.org/get-started/locally/"
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -40,28 +37,6 @@ def _best_device() -> str:
     if idle := unusable_gpu():
         warnings.warn(f"KV Lens runs on the CPU. {idle}", stacklevel=1)
     return "cpu"
-
-
-def unusable_gpu() -> str | None:
-    """What to tell someone whose NVIDIA GPU stands idle, though they have not hidden it."""
-    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if is_hidden or torch.cuda.is_available() or not (name := _nvidia_gpu()):
-        return None
-    if torch.version.cuda:
-        cause = f"torch is built for CUDA {torch.version.cuda}, which its driver may be too old for"
-    else:
-        cause = "this torch is built without CUDA"
-    return f"This machine has a GPU ({name}), but {cause}. {TORCH_FIX}"
-
-
-@cache
-def _nvidia_gpu() -> str:
-    """By the driver's own tool."""
-    if tool := shutil.which("nvidia-smi"):
-        with suppress(OSError, subprocess.SubprocessError):
-            query = [tool, "--query-gpu=name", "--format=csv,noheader"]
-            return subprocess.check_output(query, text=True, timeout=10).strip().partition("\n")[0]
-    return ""
 
 
 def chosen_dtype() -> torch.dtype | None:

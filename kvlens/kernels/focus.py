@@ -5,6 +5,7 @@ A focus [batch, kv_heads, RANK + 1, dim] is M in brief: its first rows are the s
 last is the root of a diagonal D, and M = U'U + D.
 """
 
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -21,22 +22,20 @@ POWER_ROUNDS = 3
 DAMPING = 0.05  # of M's diagonal is added, since the queries to come are not those that were heard
 
 
+@dataclass(frozen=True, eq=False)
 class Turning:
     """How RoPE turns one layer's channels: each with its partner, at a speed in radians a token."""
 
-    def __init__(self, partners: Tensor, speeds: Tensor, horizon: int) -> None:
-        self.partners, self.speeds, self.horizon = partners, speeds, horizon
-        self._tables: dict[int, tuple[Tensor, Tensor]] = {}
+    partners: Tensor
+    speeds: Tensor
+    horizon: int
 
     def ahead(self, queries: Tensor) -> Tensor:
         """[..., count, dim] -> each as it would be at some later position, up to the horizon."""
-        if (count := queries.shape[-2]) not in self._tables:
-            # Multiples of the golden ratio spread evenly, and keep in step with no speed.
-            shares = torch.arange(RECENT_QUERIES, 0, -1, device=self.speeds.device)[-count:] * 0.618034 % 1
-            angles = (self.horizon * shares**3)[:, None] * self.speeds  # half are within an eighth of it
-            self._tables[count] = angles.cos(), angles.sin()
-        cos, sin = self._tables[count]
-        return queries * cos + queries[..., self.partners] * sin
+        # Multiples of the golden ratio spread evenly, and keep in step with no speed.
+        shares = torch.arange(queries.shape[-2], 0, -1, device=self.speeds.device) * 0.618034 % 1
+        angles = (self.horizon * shares**3)[:, None] * self.speeds  # half are within an eighth of it
+        return queries * angles.cos() + queries[..., self.partners] * angles.sin()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # it belongs to the model

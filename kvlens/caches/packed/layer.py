@@ -80,7 +80,12 @@ class PackedLayer(FusedLayer):
         """A prompt, or a long passage, is heard whole. Of single steps only those that flush are, which costs
         no room, and gives the same whether the steps up to a flush come one by one or in one pass."""
         is_first, count = self.cumulative_length == queries.shape[2], queries.shape[2]
-        if not self.wants_queries or not (is_first or self.steps_until_flush() <= 0):
+        # A text's very first query can attend only to itself, and is like no other.
+        if (
+            not self.wants_queries
+            or self.cumulative_length == 1
+            or not (is_first or self.steps_until_flush() <= 0)
+        ):
             return
         earlier, weight = (None, 1.0) if is_first else (self.focus, PASSAGE_WEIGHT)
         if not is_first and count <= self.recipe.window + self.recipe.group:

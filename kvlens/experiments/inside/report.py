@@ -178,7 +178,7 @@ def _layers(run: InsideRun) -> list[Block]:
             )
     blocks: list[Block] = [
         Text(text, "Error by layer"),
-        Chart(figures.error_by_layer(run), "Keys, scores and values", "the error's size over theirs", 230),
+        Chart(figures.error_by_layer(run), "Keys and values", "the error's size over theirs", 230),
     ]
     if run.attention is not None:
         key = "share that goes to other tokens, the mean over heads"
