@@ -36,8 +36,13 @@ class Buffer:
 
     def grow(self, items: int) -> None:
         count = self.count + items
-        if count > self.data.shape[2]:
-            self._move_to(self._capacity_for(count), self.used)
+        if count > (capacity := self.data.shape[2]):
+            needed = self._capacity_for(count)
+            if needed == capacity + 1 and not torch.is_inference_mode_enabled():
+                # With a bucket of 1 this comes at every step, where one call costs far less than `_move_to`.
+                self.data = torch.constant_pad_nd(self.data, (0, 0) * (self.data.ndim - 3) + (0, 1))
+            else:
+                self._move_to(needed, self.used)
         self.count = count
 
     def drop_oldest(self, count: int) -> None:

@@ -206,11 +206,7 @@ class FusedLayer(Layer):
                 states = states / self.scales[kind, :, None, None]
             # A GPU is waited for at the prompt only, which as a rule holds the largest numbers.
             may_look = states.is_cpu or not (buffer.count or states.is_meta)
-            if (
-                self.storage_dtype == torch.float16
-                and may_look
-                and torch.linalg.vector_norm(states, torch.inf) > HALF_MAX
-            ):
+            if self.storage_dtype == torch.float16 and may_look and states.abs().amax() > HALF_MAX:
                 self._warn_of_clipping()
             buffer.append(saturate(states, self.storage_dtype))
 

@@ -5,7 +5,7 @@ import numpy as np
 from kvlens.kernels.jit import helper
 from kvlens.kernels.products import E4M3, FLOAT16, FLOAT32
 from kvlens.kernels.quantize import HALF_MAX
-from kvlens.kernels.simd import bits_of, float_of, floats, octets, shorts
+from kvlens.kernels.simd import bits_of, float_of, float_of_half, floats, octets, shorts
 
 
 @helper
@@ -36,11 +36,10 @@ def store_float(form: int, base: int, index: int, x: float) -> None:
 
 @helper
 def load_float(form: int, base: int, index: int) -> float:
-    """A finite float32, float16 or E4M3. Its bits are moved into place, and the exponent's bias corrected."""
+    """A finite float32, float16 or E4M3."""
     if form == FLOAT32:
         return floats(base)[index]
     if form == FLOAT16:
-        bits = np.int64(shorts(base)[index])
-        return float_of((bits & 0x8000) << 16 | (bits & 0x7FFF) << 13) * np.float32(2.0**112)
-    bits = np.int64(octets(base)[index])
+        return float_of_half(shorts(base)[index])
+    bits = np.int64(octets(base)[index])  # moved into place, and then the exponent's bias is corrected
     return float_of((bits & 0x80) << 24 | (bits & 0x7F) << 20) * np.float32(2.0**120)

@@ -8,6 +8,7 @@ the matrix exists. The loops are written out for each format and count of vector
 """
 
 from collections.abc import Iterator
+from functools import cache, partial
 
 import torch
 from llvmlite import ir
@@ -49,6 +50,10 @@ def _load_floats(emit: Emitter, form: int, address: ir.Value) -> ir.Value:
     return builder.fmul(emit.widen_half(bits), emit.constant(256.0))
 
 
+def _load_row(emit: Emitter, form: int, first: ir.Value, stride: ir.Value, row: int) -> ir.Value:
+    return _load_floats(emit, form, offset(emit.builder, first, (row, stride, _BYTES[form])))
+
+
 def _load_codes(emit: Emitter, bits: int, address: ir.Value, columns: ir.Value) -> Iterator[ir.Value]:
     """The eight rows that `bitpack.pack` put into `bits` rows of bytes."""
     builder = emit.builder
@@ -87,14 +92,17 @@ def _emit_dot_rows(builder: ir.IRBuilder, form: int, count: int, *arguments: ir.
                 for line in range(0, step * size * LANES, 64):
                     emit.prefetch(offset(builder, ahead, (first, step * size), (line,)))
                 for column in (offset(builder, first, (lane,)) for lane in range(0, LANES, emit.lanes)):
-                    stored = [
-                        _load_floats(emit, form, offset(builder, tile, (r, columns, size), (column, size)))
-                        for r in range(step)
-                    ]
-                    for v in range(count):
-                        given = emit.load(offset(builder, vectors, (v, vector_stride, 4), (column, 4)))
-                        for r in range(step):
-                            _add_product(emit, sums[r, v], stored[r], given)
+                    # Whichever are fewer stay in registers, so that the sums need not spill.
+                    stored = cache(
+                        partial(_load_row, emit, form, offset(builder, tile, (column, size)), columns)
+                    )
+                    given = cache(
+                        partial(
+                            _load_row, emit, FLOAT32, offset(builder, vectors, (column, 4)), vector_stride
+                        )
+                    )
+                    for r, v in sorted(sums, key=lambda place: place if count < step else place[::-1]):
+                        _add_product(emit, sums[r, v], stored(r), given(v))
             for (r, v), accumulator in sums.items():
                 target = offset(builder, out, (v, out_stride, 4), (row, 4), (r, 4))
                 emit.store(target, emit.total(builder.load(accumulator)))

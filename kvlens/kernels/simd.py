@@ -67,6 +67,23 @@ class Emitter:
             result = builder.insert_element(result, value, I32(lane))
         return result
 
+    def look_up(self, table: ir.Value, entries: int, indices: ir.Value) -> ir.Value:
+        """The floats at `table` that these int32 name."""
+        builder, result = self.builder, ir.Constant(self.floats, ir.Undefined)
+        if HAS_AVX2 and self.lanes == 8 and entries in (8, 16):  # the table fits in registers
+            low, high = (
+                self.call(
+                    "llvm.x86.avx2.permps", self.floats, self.load(builder.add(table, I64(at))), indices
+                )
+                for at in (0, 4 * (entries - 8))
+            )
+            return builder.select(builder.icmp_signed(">", indices, self.constant(7, I32)), high, low)
+        for lane in map(I32, range(self.lanes)):
+            index = builder.zext(builder.extract_element(indices, lane), I64)
+            value = self.load_scalar(builder.add(table, builder.mul(index, I64(4))))
+            result = builder.insert_element(result, value, lane)
+        return result
+
     def splat(self, scalar: ir.Value) -> ir.Value:
         first = self.builder.insert_element(
             ir.Constant(self.vector(scalar.type), ir.Undefined), scalar, I32(0)
@@ -78,10 +95,6 @@ class Emitter:
         picks = list(picks)
         return self.builder.shuffle_vector(left, right, ir.Constant(ir.VectorType(I32, len(picks)), picks))
 
-    def interleave(self, left: ir.Value, right: ir.Value) -> ir.Value:
-        count = left.type.count
-        return self.shuffle(left, right, (at // 2 + at % 2 * count for at in range(2 * count)))
-
     def multiply_pairs(self, left: ir.Value, right: ir.Value) -> ir.Value:
         """16 int16 products, added two by two into 8 int32. With VNNI, LLVM fuses the next addition."""
         builder = self.builder
@@ -90,12 +103,11 @@ class Emitter:
         products = builder.mul(*(builder.sext(side, ir.VectorType(I32, 16)) for side in (left, right)))
         return builder.add(*(self.shuffle(products, products, range(odd, 16, 2)) for odd in (0, 1)))
 
-    def store_pairs(self, address: ir.Value, whole: ir.Value) -> None:
-        """16 whole floats as int16, in the order 0, 8, 1, 9 and so on."""
+    def store_pairs(self, address: ir.Value, x: ir.Value) -> None:
+        """The nearest whole numbers as int16, in the order 0, 8, 1, 9 and so on."""
         builder = self.builder
-        bits = builder.bitcast(builder.fadd(whole, self.constant(ROUNDER)), self.vector(I32))
-        words = builder.trunc(bits, self.vector(I16))
-        self.store(address, self.shuffle(words, words, (at // 2 + at % 2 * 8 for at in range(16))))
+        words = builder.bitcast(builder.fadd(x, self.constant(ROUNDER)), ir.VectorType(I16, 2 * self.lanes))
+        self.store(address, self.shuffle(words, words, (at // 2 * 2 + at % 2 * 16 for at in range(16))))
 
     def nearest(self, x: ir.Value) -> ir.Value:
         """The nearest whole numbers, for magnitudes under 2^22. A tie goes to the even one."""
@@ -185,15 +197,21 @@ load = _instruction(vector(address), Emitter.load)
 load_half = _instruction(vector(address), lambda emit, at: emit.widen_half(emit.load(at, I16)))
 gather = _instruction(vector(address, address), Emitter.gather)
 store = _instruction(types.void(address, vector), Emitter.store)
+prefetch = _instruction(types.void(address), Emitter.prefetch)
 splat = _instruction(vector(scalar), Emitter.splat)
 exp = _instruction(vector(vector), Emitter.exp)
 maximum = _instruction(vector(vector, vector), Emitter.maximum)
 minimum = _instruction(vector(vector, vector), Emitter.minimum)
+magnitude = _instruction(vector(vector), lambda emit, x: emit.call(f"llvm.fabs.v{LANES}f32", emit.floats, x))
 where_positive = _instruction(vector(vector, vector, vector), Emitter.where_positive)
 nearest = _instruction(vector(vector), Emitter.nearest)
 store_pairs = _instruction(types.void(address, vector), Emitter.store_pairs)
 bits_of = _instruction(types.int32(scalar), lambda emit, value: emit.builder.bitcast(value, I32))
 float_of = _instruction(scalar(types.int32), lambda emit, bits: emit.builder.bitcast(bits, F32))
+float_of_half = _instruction(
+    scalar(types.uint16),
+    lambda emit, bits: emit.builder.extract_element(emit.widen_half(emit.splat(bits)), I32(0)),
+)
 total = _instruction(scalar(vector), Emitter.total)
 largest = _instruction(
     scalar(vector),

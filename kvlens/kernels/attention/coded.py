@@ -14,42 +14,64 @@ from kvlens.kernels.jit import helper
 from kvlens.kernels.layout import FITTED_LEVELS, MIN_MAX, SPAN
 from kvlens.kernels.narrowing import load_float, store_float
 from kvlens.kernels.products import FLOAT32, dot_rows, mix_rows
-from kvlens.kernels.simd import I32, I64, LANES, Emitter, floats, load, octets, splat, store
+from kvlens.kernels.simd import F32, I8, I32, I64, LANES, Emitter, bits_of, floats, load, octets, splat, store
+
+EVEN, FROM_A_TABLE = 1, 2  # how levels lie
 
 
-def _emit_unpack(builder: ir.IRBuilder, bits: int, _: int, *arguments: ir.Value) -> None:
-    """Each `bits` bytes become eight floats."""
-    _, _, packed, rows, columns, out, _ = arguments
-    emit, four = Emitter(builder, 8), Emitter(builder, 4)
-    with loop(builder, I64(0), builder.mul(rows, columns), 8) as code:
-        address = offset(builder, packed, (builder.lshr(code, I64(3)), bits))
-        word = builder.load(builder.inttoptr(address, ir.IntType(8 * bits).as_pointer()), align=1)
-        word = word if bits == 8 else builder.zext(word, I64)
-        low, high = (four.splat(builder.trunc(builder.lshr(word, I64(at)), I32)) for at in (0, 4 * bits))
-        shifts = ir.Constant(emit.vector(I32), [lane % 4 * bits for lane in range(8)])
-        codes = builder.lshr(emit.shuffle(low, high, range(8)), shifts)
-        codes = builder.and_(codes, emit.constant(2**bits - 1, I32))
-        emit.store(offset(builder, out, (code, 4)), builder.sitofp(codes, emit.floats))
+def _eight_codes(emit: Emitter, bits: int, address: ir.Value) -> ir.Value:
+    """From `bits` bytes, as int32."""
+    builder = emit.builder
+    if bits == 8:
+        return builder.zext(emit.load(address, I8), emit.vector(I32))
+    late = max(0, bits - 4)  # the last four codes lie in the word that begins so many bytes on
+
+    def word(at: int) -> ir.Value:
+        pointer = builder.inttoptr(
+            offset(builder, address, (at,)), ir.IntType(8 * (bits - late)).as_pointer()
+        )
+        return emit.splat(builder.zext(builder.load(pointer, align=1), I32))
+
+    words = emit.shuffle(word(0), word(late), (0, 1, 2, 3, 12, 13, 14, 15))
+    shifts = ir.Constant(emit.vector(I32), [lane * bits - lane // 4 * 8 * late for lane in range(8)])
+    return builder.and_(builder.lshr(words, shifts), emit.constant(2**bits - 1, I32))
 
 
-_unpack = for_every_case(_emit_unpack, (2, 3, 4, 5, 6, 8), 1)
+def _emit_decode_run(builder: ir.IRBuilder, bits: int, spacing: int, *arguments: ir.Value) -> None:
+    """The scale and the zero come as their bits."""
+    *grid, packed, levels, count, out, _ = arguments
+    emit = Emitter(builder, 8)
+    scale, zero = (emit.splat(builder.bitcast(builder.trunc(part, I32), F32)) for part in grid)
+    with loop(builder, I64(0), count, LANES) as first:
+        for code in (first, offset(builder, first, (8,))):
+            codes = _eight_codes(emit, bits, offset(builder, packed, (builder.lshr(code, I64(3)), bits)))
+            level = (
+                builder.sitofp(codes, emit.floats)
+                if spacing == EVEN
+                else emit.look_up(levels, 2**bits, codes)
+            )
+            emit.store(offset(builder, out, (code, 4)), emit.multiply_add(level, scale, zero))
+
+
+_decode_run = for_every_case(_emit_decode_run, (2, 3, 4, 5, 6, 8), FROM_A_TABLE)
 
 
 @helper
 def _decode(side: Any, token: int, count: int, out: int) -> None:
     """out [count, dim], still rotated."""
-    _unpack(side.bits, 1, 0, 0, side.rows + token * side.row_bytes, count, side.dim, out, 0)
-    if side.levels:
-        numbers, levels = floats(out), floats(side.levels)
-        for i in range(count * side.dim):
-            numbers[i] = levels[np.int32(numbers[i])]
-    lowest, run = splat(side.lowest_level), side.dim // side.runs
+    # Named here, since any store might change a field for all that the compiler knows.
+    bits, levels, scales, zeros, form = side.bits, side.levels, side.scales, side.zeros, side.scale_format
+    run, lowest, packed = (
+        side.dim // side.runs,
+        np.float32(side.lowest_level),
+        side.rows + token * side.row_bytes,
+    )
+    spacing = FROM_A_TABLE if levels else EVEN
     for index in range(token * side.runs, (token + count) * side.runs):
-        scale = splat(load_float(side.scale_format, side.scales, index))
-        zero = splat(load_float(side.scale_format, side.zeros, index) if side.zeros else np.float32(0))
-        for at in range(out, out + 4 * run, 4 * LANES):
-            store(at, (load(at) + lowest) * scale + zero)
-        out += 4 * run
+        scale = load_float(form, scales, index)
+        zero = lowest * scale + (load_float(form, zeros, index) if zeros else np.float32(0))
+        _decode_run(bits, spacing, bits_of(scale), bits_of(zero), packed, levels, run, out, 0)
+        packed, out = packed + (run * bits >> 3), out + 4 * run
 
 
 @helper

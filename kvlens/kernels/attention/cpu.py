@@ -30,6 +30,7 @@ from kvlens.kernels.simd import (
     load_half,
     maximum,
     pointer,
+    prefetch,
     splat,
     store,
     total,
@@ -128,7 +129,7 @@ def _attend_sinks(job: Any, head: int, scores: int, partial: int) -> None:
     dot_rows(FLOAT16, job.share, query, keys, job.sinks, job.key_dim, scores, SPAN)
     _scale_and_cap(job, scores, job.sinks, job.scale)
     for sink in range(job.sinks):
-        _mask(job, head, scores + 4 * sink, 1, _sink_position(job, head, sink))
+        _mask(job, head, scores + 4 * sink, 1, np.int64(_sink_positions(job, head)[sink]))
     _softmax(job, scores, job.sinks, partial)
     mix_rows(
         FLOAT16, job.share, scores, SPAN, values, job.sinks, job.value_dim, partial, job.value_dim + LANES
@@ -142,23 +143,39 @@ def _attend_blocks(job: Any, head: int, first_block: int, scores: int, partial: 
     query = _queries_of(job, head)
     spare = scores + 4 * job.share * SPAN
     for block in range(blocks):
+        _prefetch_grids(job, stored + block + blocks)
         if job.keys_per_channel:
             _score_per_channel(job, query, stored + block, scores + 4 * block * job.group, spare)
         else:
             _score_per_token(job, query, stored + block, scores + 4 * block * job.group)
     _scale_and_cap(job, scores, blocks * job.group, job.scale)
+    sinks = _sink_positions(job, head)
     for block in range(blocks):
         span = ints(job.spans + 8 * (first_block + block))
         start, length = np.int64(span[0]), np.int64(span[1])
         block_scores = scores + 4 * block * job.group
-        _mask(job, head, block_scores, length, start)
-        _hide(job, block_scores, length, job.group)
+        if job.bias or start < job.first:
+            _mask(job, head, block_scores, length, start)
+        if length < job.group:
+            _hide(job, block_scores, length, job.group)
         for sink in range(job.sinks):
-            slot = _sink_position(job, head, sink) - start
+            slot = sinks[sink] - start
             if 0 <= slot < length:
                 _hide(job, block_scores, slot, slot + 1)
     _softmax(job, scores, blocks * job.group, partial)
     _mix_blocks(job, stored, blocks, scores, partial)
+
+
+@helper
+def _prefetch_grids(job: Any, block: int) -> None:
+    """They are read too slowly for the processor to see it coming."""
+    key_bytes = 4 * (job.key_dim if job.keys_per_channel else job.group)
+    for line in range(0, key_bytes, 64):
+        prefetch(job.key_grids + block * key_bytes + line)
+    for line in range(0, 4 * job.group, 64):
+        prefetch(job.value_grids + 4 * block * job.group + line)
+    for line in range(0, job.key_dim if job.key_order else 0, 64):
+        prefetch(job.key_order + block * job.key_dim + line)
 
 
 @helper
@@ -231,8 +248,8 @@ def _mix_blocks(job: Any, first_block: int, blocks: int, weights: int, partial: 
 
 
 @helper
-def _sink_position(job: Any, head: int, sink: int) -> int:
-    return int(ints(job.sink_positions)[head // job.kv_heads * job.sinks + sink])
+def _sink_positions(job: Any, head: int) -> Any:
+    return ints(job.sink_positions + 4 * (head // job.kv_heads) * job.sinks)
 
 
 @helper

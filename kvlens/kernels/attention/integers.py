@@ -7,6 +7,7 @@ would show beside that of the codes.
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
@@ -19,10 +20,12 @@ from kvlens.kernels.simd import (
     I32,
     I64,
     LANES,
+    MANY_REGISTERS,
     Emitter,
     floats,
     largest,
     load,
+    magnitude,
     maximum,
     nearest,
     splat,
@@ -41,14 +44,15 @@ def round_weights(weights: int, rows: int, bits: int, added: Any, out: int) -> N
     """The products will have the vector `added`, summed, added to them."""
     peak = splat(1e-30)
     for row in range(0, rows, LANES):
-        peak = maximum(maximum(load(weights + 4 * row), splat(0.0) - load(weights + 4 * row)), peak)
-    unit = largest(peak) / LARGEST_WEIGHT
-    middle = splat((1 << bits) / 2 - 0.5)  # what rounding takes from a weight is given back for this code
+        peak = maximum(magnitude(load(weights + 4 * row)), peak)
+    top, lost = largest(peak), splat(0.0)
+    unit, units = top * np.float32(1 / LARGEST_WEIGHT), splat(np.float32(LARGEST_WEIGHT) / top)
     for row in range(0, rows, LANES):
-        whole = nearest(load(weights + 4 * row) * splat(1 / unit))
-        store_pairs(out + 2 * row, whole)
-        added = added + (load(weights + 4 * row) - whole * splat(unit)) * middle
-    floats(out + _UNIT_AT)[0], floats(out + _UNIT_AT)[1] = unit, total(added)
+        exact = load(weights + 4 * row) * units
+        store_pairs(out + 2 * row, exact)
+        lost = lost + (exact - nearest(exact))
+    middle = np.float32((1 << bits) - 1) * np.float32(0.5)  # what rounding took is given back for this code
+    floats(out + _UNIT_AT)[0], floats(out + _UNIT_AT)[1] = unit, total(added + lost * splat(unit * middle))
 
 
 def _code_pairs(emit: Emitter, parts: list[ir.Value], bits: int, row: int, odd: int) -> ir.Value:
@@ -66,42 +70,83 @@ def _code_pairs(emit: Emitter, parts: list[ir.Value], bits: int, row: int, odd: 
     return codes
 
 
+def _side_by_side(emit: Emitter, upper: ir.Value, lower: ir.Value) -> list[tuple[ir.Value, list[int]]]:
+    """Two rows' pairs of bytes, in turns: a vector for each 16 columns, and which pairs it has.
+
+    Of 32 columns each vector takes the pairs that x86 can interleave in one instruction.
+    """
+    count = upper.type.count
+    groups = [range(8)] if count == 8 else [(*range(at, at + 4), *range(at + 8, at + 12)) for at in (0, 4)]
+    return [
+        (emit.shuffle(upper, lower, (at + row for at in group for row in (0, count))), list(group))
+        for group in groups
+    ]
+
+
 def _emit_mix_codes(builder: ir.IRBuilder, bits: int, count: int, *arguments: ir.Value) -> None:
+    matrix, rows, columns = arguments[2:5]
+    # The first strip touches every line of the matrix, so what is prefetched lies beyond it.
+    beyond = offset(builder, matrix, (builder.lshr(rows, I64(3)), bits, columns), (PREFETCH_BYTES,))
+    ahead = cgutils.alloca_once_value(builder, beyond)
+    bulk = I64(0)
+    if count <= (MOST_MIXED if MANY_REGISTERS else 2):  # else the sums of 32 columns would spill
+        bulk = builder.and_(columns, I64(-2 * LANES))
+        with loop(builder, I64(0), bulk, 2 * LANES) as column:
+            _emit_strip(builder, bits, count, column, 2 * LANES, ahead, *arguments)
+    with loop(builder, bulk, columns, LANES) as column:
+        _emit_strip(builder, bits, count, column, LANES, ahead, *arguments)
+
+
+def _emit_strip(
+    builder: ir.IRBuilder,
+    bits: int,
+    count: int,
+    column: ir.Value,
+    span: int,
+    ahead: ir.Value,
+    *arguments: ir.Value,
+) -> None:
+    """`span` columns, down all rows. `ahead` points to the address to prefetch next."""
     weights, tier, matrix, rows, columns, out, out_stride = arguments
-    emit, half = Emitter(builder), Emitter(builder, LANES // 2)
-    ahead = cgutils.alloca_once_value(builder, offset(builder, matrix, (2 * PREFETCH_BYTES,)))
-    with loop(builder, I64(0), columns, LANES) as column:
-        # [vector][even or odd columns]
-        sums = [
-            [cgutils.alloca_once_value(builder, half.constant(0, I32)) for _ in "eo"] for _ in range(count)
+    emit, half, strip = Emitter(builder), Emitter(builder, LANES // 2), Emitter(builder, span // 2)
+    # [vector][16 columns' even or odd ones]
+    sums = [
+        [cgutils.alloca_once_value(builder, half.constant(0, I32)) for _ in range(span // 8)]
+        for _ in range(count)
+    ]
+    codes, first_weight = builder.add(matrix, column), weights
+    for width, height in ((bits + 1, tier), (bits, offset(builder, rows, (tier, -2))), (bits - 1, tier)):
+        with loop(builder, I64(0), height, 16) as row:
+            for line in range(0, 2 * span * width, 64):
+                emit.prefetch(offset(builder, builder.load(ahead), (line,)))
+            builder.store(offset(builder, builder.load(ahead), (2 * span * width,)), ahead)
+            start = offset(builder, codes, (builder.lshr(row, I64(3)), width, columns))
+            loaded = [strip.load(offset(builder, start, (i, columns)), I16) for i in range(2 * width)]
+            groups = list(zip(*(_side_by_side(emit, *loaded[i::width]) for i in range(width)), strict=True))
+            parts = [[vector for vector, _ in group] for group in groups]
+            for r in range(8):
+                pairs = [_code_pairs(emit, some, width, r, odd) for some in parts for odd in (0, 1)]
+                for v in range(count):
+                    at = offset(builder, first_weight, (v * WEIGHTS_BYTES + 4 * r,), (row, 2))
+                    both = half.splat(builder.load(builder.inttoptr(at, I32.as_pointer())))
+                    for accumulator, pair in zip(sums[v], pairs, strict=True):
+                        product = emit.multiply_pairs(pair, builder.bitcast(both, emit.vector(I16)))
+                        builder.store(builder.add(builder.load(accumulator), product), accumulator)
+        codes = offset(builder, codes, (builder.lshr(height, I64(3)), width, columns))
+        first_weight = offset(builder, first_weight, (height, 2))
+    held = [2 * pair + odd for group in groups for odd in (0, 1) for pair in group[0][1]]  # the sums' columns
+    whole = Emitter(builder, span)
+    for v in range(count):
+        joined = [
+            emit.shuffle(*map(builder.load, sums[v][at : at + 2]), range(16)) for at in range(0, span // 8, 2)
         ]
-        codes, first_weight = builder.add(matrix, column), weights
-        for width, height in ((bits + 1, tier), (bits, offset(builder, rows, (tier, -2))), (bits - 1, tier)):
-            with loop(builder, I64(0), height, 16) as row:
-                for line in range(0, 32 * width, 64):
-                    emit.prefetch(offset(builder, builder.load(ahead), (line,)))
-                builder.store(offset(builder, builder.load(ahead), (32 * width,)), ahead)
-                start = offset(builder, codes, (builder.lshr(row, I64(3)), width, columns))
-                loaded = [half.load(offset(builder, start, (i, columns)), I16) for i in range(2 * width)]
-                parts = [emit.interleave(loaded[i], loaded[width + i]) for i in range(width)]
-                for r in range(8):
-                    pairs = [_code_pairs(emit, parts, width, r, odd) for odd in (0, 1)]
-                    for v in range(count):
-                        at = offset(builder, first_weight, (v * WEIGHTS_BYTES + 4 * r,), (row, 2))
-                        both = half.splat(builder.load(builder.inttoptr(at, I32.as_pointer())))
-                        for accumulator, pair in zip(sums[v], pairs, strict=True):
-                            product = emit.multiply_pairs(pair, builder.bitcast(both, emit.vector(I16)))
-                            builder.store(builder.add(builder.load(accumulator), product), accumulator)
-            codes = offset(builder, codes, (builder.lshr(height, I64(3)), width, columns))
-            first_weight = offset(builder, first_weight, (height, 2))
-        for v in range(count):
-            whole = builder.sitofp(emit.interleave(*map(builder.load, sums[v])), emit.floats)
-            unit, added = (
-                emit.splat(emit.load_scalar(offset(builder, weights, (v * WEIGHTS_BYTES + _UNIT_AT + at,))))
-                for at in (0, 4)
-            )
-            target = offset(builder, out, (v, out_stride, 4), (column, 4))
-            emit.store(target, emit.multiply_add(whole, unit, added))
+        ordered = emit.shuffle(joined[0], joined[-1], map(held.index, range(span)))
+        unit, added = (
+            whole.splat(emit.load_scalar(offset(builder, weights, (v * WEIGHTS_BYTES + _UNIT_AT + at,))))
+            for at in (0, 4)
+        )
+        target = offset(builder, out, (v, out_stride, 4), (column, 4))
+        emit.store(target, whole.multiply_add(builder.sitofp(ordered, whole.floats), unit, added))
 
 
 _mix_codes = for_every_case(_emit_mix_codes, tuple(range(2, WIDEST + 1)), MOST_MIXED)
