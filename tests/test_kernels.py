@@ -92,6 +92,15 @@ def test_refitting_lowers_the_error_of_a_min_max_grid():
     assert errors[1] < 0.6 * errors[0]
 
 
+@pytest.mark.parametrize("workers", [2, 3, 7, 64])
+def test_the_result_does_not_depend_on_how_heads_are_split_between_workers(monkeypatch, workers):
+    cases = [random_case(seed) for seed in range(12)]
+    monkeypatch.setattr("kvlens.kernels.attention.jobs.worker_count", lambda: 1)
+    alone = [attention_cpu.attend(*case) for case in cases]
+    monkeypatch.setattr("kvlens.kernels.attention.jobs.worker_count", lambda: workers)
+    assert all(torch.equal(attention_cpu.attend(*case), own) for case, own in zip(cases, alone, strict=True))
+
+
 def test_threads_can_share_the_kernel():
     case, results = random_case(0, bits=(4, 4)), []
     threads = [

@@ -206,9 +206,13 @@ class FusedLayer(Layer):
                 states = states / self.scales[kind, :, None, None]
             # A GPU is waited for at the prompt only, which as a rule holds the largest numbers.
             may_look = states.is_cpu or not (buffer.count or states.is_meta)
-            if self.storage_dtype == torch.float16 and may_look and states.abs().amax() > HALF_MAX:
-                self._warn_of_clipping()
-            buffer.append(saturate(states, self.storage_dtype))
+            fits = False
+            if self.storage_dtype == torch.float16 and may_look:
+                low, high = map(float, states.aminmax())
+                fits = max(-low, high) <= HALF_MAX
+                if max(-low, high) > HALF_MAX:
+                    self._warn_of_clipping()
+            buffer.append(states.half() if fits else saturate(states, self.storage_dtype))
 
     def settle(self, find_real: Callable[[], Tensor | None]) -> None:
         """Tidy up after attention. `find_real` gives `real`, and is called only if needed."""

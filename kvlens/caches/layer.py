@@ -82,6 +82,10 @@ class Layer(CacheLayerMixin):
         """What did not go as its spec says."""
         return []
 
+    def wants_newest_queries(self) -> bool:
+        """Of an open step. A compiled step keeps its queries to itself unless it is asked."""
+        return False
+
     def hear(self, queries: Tensor, real: Tensor | None) -> None:
         """The queries [batch, heads, count, dim] of the newest tokens. `real` is false at padding."""
 

@@ -25,6 +25,8 @@ class StepLayers:
         self.faults: dict[int, Exception] = {}
         self._in_python: dict[int, list[int]] = defaultdict(list)  # by layer: the caches
         self._opened: list[tuple[int, int, Any]] = []  # cache, index, layer
+        self._listeners: dict[int, list[int]] = defaultdict(list)  # the same
+        self._queries: dict[tuple[int, int], Tensor] = {}  # for those, by cache and layer
         described = [[NO_JOB] * len(caches) for _ in caches[0].layers]
         for number, cache in enumerate(caches):
             rows, heads, _, dim = attended[number].shape
@@ -37,6 +39,8 @@ class StepLayers:
                         seen = scoring._replace(first=opening.first) if opening.first else scoring
                         described[index][number] = describe(queries, opening.rows, opening.blocks, seen)
                         self._opened.append((number, index, layer))
+                        if getattr(layer, "inner", layer).wants_newest_queries():
+                            self._listeners[index].append(number)
                     else:
                         self._in_python[index].append(number)
             except Exception as error:  # no memory for a new bucket, say
@@ -45,9 +49,12 @@ class StepLayers:
 
     @property
     def stops(self) -> list[int]:
-        return sorted(self._in_python)
+        return sorted({*self._in_python, *self._listeners})
 
     def attend_in_python(self, index: int) -> None:
+        for number in self._listeners[index]:
+            heads = self._attended[number].shape[1]
+            self._queries[number, index] = self._qkv[number][:, :heads].clone()
         for number in self._in_python[index]:
             if number not in self.faults:
                 try:
@@ -64,9 +71,12 @@ class StepLayers:
         return attention.attend(query, Rows(keys, values, keys.shape[2]), None, self._scoring)[0]
 
     def close(self) -> None:
+        """Flushes come last: between layers, the weights would evict their code from the CPU's cache."""
         clipped = self.jobs["clipped"].tolist()
         for number, index, layer in self._opened:
             try:
+                if (queries := self._queries.get((number, index))) is not None:
+                    getattr(layer, "inner", layer).hear(queries, None)
                 layer.close_step(bool(clipped[index][number]))
             except Exception as error:
                 self.faults.setdefault(number, error)

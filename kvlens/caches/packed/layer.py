@@ -12,7 +12,7 @@ from kvlens.caches.fused import FusedLayer
 from kvlens.caches.layer import KEYS, Grid
 from kvlens.kernels.focus import focus_of, metric_of
 from kvlens.kernels.hadamard import hadamard
-from kvlens.kernels.layout import RANK, Blocks, Opening, key_tiers
+from kvlens.kernels.layout import RANK, Blocks, key_tiers
 from kvlens.kernels.quantize import Scheme
 from kvlens.kernels.quantizers import quantizer
 from kvlens.units import ceil_div
@@ -72,9 +72,8 @@ class PackedLayer(FusedLayer):
             shape = *key_states.shape[:2], RANK + 1, key_states.shape[3]
             self.focus = key_states.new_zeros(shape, dtype=torch.float16)
 
-    def open_step(self, batch: int) -> Opening | None:
-        """A compiled step keeps its queries to itself, so one that flushes goes by way of `update`."""
-        return None if self.wants_queries and self.steps_until_flush() == 1 else super().open_step(batch)
+    def wants_newest_queries(self) -> bool:
+        return self.wants_queries and self.steps_until_flush() <= 0
 
     def hear(self, queries: Tensor, real: Tensor | None) -> None:
         """A prompt, or a long passage, is heard whole. Of single steps only those that flush are, which costs

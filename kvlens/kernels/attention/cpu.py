@@ -315,12 +315,14 @@ def _softmax(job: Any, scores: int, count: int, partial: int) -> None:
         summary[0], summary[1] = top, total(sums)
 
 
-@helper
-def _merge(job: Any, head: int) -> None:
+# A routine is compiled where it is defined, so it stands below what it calls.
+@routine("void(int64, int64, int64)")
+def _merge(job_address: int, head: int, scratch: int) -> None:
+    job = carray(pointer(job_address), 1, JOB)[0]
     tasks, stride = job.row_tasks + job.block_tasks, job.value_dim + LANES
     exact_tasks = job.row_tasks + (job.sinks > 0)
     out = job.out + 4 * head * job.share * job.value_dim
-    rotated = job.scratch if job.rotation else out  # [share, value_dim]
+    rotated = scratch if job.rotation else out  # [share, value_dim]
     _fill(out, job.share * job.value_dim, 0.0)
     _fill(rotated, job.share * job.value_dim, 0.0)
     for g in range(job.share):
@@ -346,14 +348,14 @@ def _merge(job: Any, head: int) -> None:
         mix_rows(FLOAT32, job.share, rotated, size, job.rotation, size, size, out, size)
 
 
-# A routine is compiled where it is defined, so it stands below what it calls.
 @routine("void(int64, int64)")
 def _work(job_address: int, worker: int) -> None:
     job = carray(pointer(job_address), 1, JOB)[0]
     tasks = job.row_tasks + job.block_tasks
     scores = job.scratch + 4 * worker * (job.share * SCRATCH_SPANS + DECODED_TOKENS) * SPAN  # [share, SPAN]
     count = job.batch * job.kv_heads * tasks
-    for index in range(count * worker // job.workers, count * (worker + 1) // job.workers):
+    first = count * worker // job.workers
+    for index in range(first, count * (worker + 1) // job.workers):
         head, task = divmod(index, tasks)
         # partial: [share, value_dim + LANES], a weighted sum, then its top score and its total weight
         partial = job.partials + 4 * index * job.share * (job.value_dim + LANES)
@@ -367,13 +369,20 @@ def _work(job_address: int, worker: int) -> None:
         else:
             span = task - job.row_tasks - (job.sinks > 0)
             _attend_blocks(job, head, span * (SPAN // job.group), scores, partial)
+        if task == tasks - 1 and head * tasks >= first:  # all of the head's partials are this worker's
+            _merge(job_address, head, scores)
 
 
 @routine("void(int64)")
 def _finish(job_address: int) -> None:
+    """Merges the heads that were split between workers."""
     job = carray(pointer(job_address), 1, JOB)[0]
-    for head in range(job.batch * job.kv_heads):
-        _merge(job, head)
+    tasks, merged = job.row_tasks + job.block_tasks, -1
+    for worker in range(1, job.workers if tasks else 0):
+        head, task = divmod(job.batch * job.kv_heads * tasks * worker // job.workers, tasks)
+        if task and head != merged:
+            _merge(job_address, head, job.scratch)
+            merged = head
 
 
 @kernel(parallel=True)

@@ -1,5 +1,6 @@
 """The record that describes one cache layer's attention to the CPU kernels. Tensors are given by address."""
 
+import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -24,16 +25,15 @@ _SIDE = np.dtype(
     + _whole_numbers("bits levels lowest_level runs scales zeros scale_format rotation rule")
 )
 _CALL = """
-    partial_floats partials scratch workers clipped
+    clipped
     query query_stride out appends batch kv_heads share key_dim value_dim row_tasks block_tasks
     first bias bias_batch_stride bias_head_stride sink_logits row_scales row_count row_start
     key_codes key_grids value_codes value_grids key_order tier spans block_count block_capacity group
     key_bits value_bits keys_per_channel rotation sinks sink_keys sink_values sink_positions
 """
-JOB = np.dtype(
-    [("keys", _SIDE), ("values", _SIDE), ("scale", "f8"), ("softcap", "f8"), *_whole_numbers(_CALL)]
-)
-NO_JOB: Any = np.zeros((), JOB).item()
+_OTHERS: list[Any] = [("scale", "f8"), ("softcap", "f8"), ("keys", _SIDE), ("values", _SIDE)]
+JOB = np.dtype(_whole_numbers("partials scratch workers") + _OTHERS + _whole_numbers(_CALL))
+_PACKING = struct.Struct(f"=3q2d{JOB.itemsize // 8 - 5}q")  # several times as fast as numpy's conversion
 DECODED_TOKENS = 16  # of coded rows at a time, in a worker's scratch
 SCRATCH_SPANS = 3  # for each query head of a task: its scores, its weights, and those weights rounded
 _NO_BLOCKS: tuple[int, ...] = (0,) * 18
@@ -49,37 +49,53 @@ class Queries(NamedTuple):
     appends: bool = False  # the new token's keys and values follow its queries, and become the newest row
 
 
-def describe(queries: Queries, rows: Rows, blocks: Blocks | None, scoring: Scoring) -> tuple[Any, ...]:
+class Described(NamedTuple):
+    """A job that has no memory to work in yet."""
+
+    fields: tuple[float, ...]  # those of JOB, from `scale` on
+    share: int
+    partial_floats: int
+
+
+NO_JOB = Described((0,) * (JOB.itemsize // 8 - 3), 0, 0)
+
+
+def describe(queries: Queries, rows: Rows, blocks: Blocks | None, scoring: Scoring) -> Described:
     (batch, kv_heads, _, _), (key_dim, value_dim), bias = rows.keys.shape, rows.dims, scoring.bias
     row_tasks, block_tasks, block_fields = ceil_div(rows.length, SPAN), 0, _NO_BLOCKS
     if blocks is not None:
         block_fields = _block_fields(blocks, key_dim)
         block_tasks = ceil_div(blocks.length, SPAN // blocks.key_codes.shape[-1])
         block_tasks += blocks.sink_positions.shape[1] > 0
-    return (
-        _side(rows.keys, key_dim, rows.codings[0]), _side(rows.values, value_dim, rows.codings[1]),
+    share = queries.heads // kv_heads
+    fields = (
         scoring.scale, scoring.softcap or 0.0,
-        batch * queries.heads * (row_tasks + block_tasks) * (value_dim + LANES), 0, 0, 0, 0,
+        *_side(rows.keys, key_dim, rows.codings[0]), *_side(rows.values, value_dim, rows.codings[1]), 0,
         queries.address, queries.stride, queries.out, queries.appends,
-        batch, kv_heads, queries.heads // kv_heads, key_dim, value_dim, row_tasks, block_tasks,
+        batch, kv_heads, share, key_dim, value_dim, row_tasks, block_tasks,
         scoring.first, *((0, 0, 0) if bias is None else (bias.data_ptr(), bias.stride(0), bias.stride(1))),
         _address(scoring.sink_logits), _address(rows.scales), rows.length, rows.start,
         *block_fields,
     )  # fmt: skip
+    return Described(fields, share, batch * queries.heads * (row_tasks + block_tasks) * (value_dim + LANES))
 
 
-def with_scratch(described: Sequence[Sequence[tuple[Any, ...]]]) -> tuple[Any, Tensor]:
+def with_scratch(described: Sequence[Sequence[Described]]) -> tuple[Any, Tensor]:
     """The records [layers, jobs that run together], and the memory that they work in.
 
     It comes from torch, so that the memory figures see it.
     """
-    jobs, workers = np.array(described, dtype=JOB), worker_count()
-    own = workers * (int(jobs["share"].max()) * SCRATCH_SPANS + DECODED_TOKENS) * SPAN
-    ends = own + jobs["partial_floats"].cumsum(1)
-    scratch = torch.empty(int(ends.max()), dtype=torch.float32)
-    jobs["partials"] = scratch.data_ptr() + 4 * (ends - jobs["partial_floats"])
-    jobs["scratch"], jobs["workers"] = scratch.data_ptr(), workers
-    return jobs, scratch
+    workers, share = worker_count(), max(job.share for jobs in described for job in jobs)
+    own = workers * (share * SCRATCH_SPANS + DECODED_TOKENS) * SPAN
+    most = max(sum(job.partial_floats for job in jobs) for jobs in described)
+    scratch, records = torch.empty(own + most, dtype=torch.float32), bytearray()
+    start = scratch.data_ptr()
+    for jobs in described:
+        partials = start + 4 * own
+        for job in jobs:
+            records += _PACKING.pack(partials, start, workers, *job.fields)
+            partials += 4 * job.partial_floats
+    return np.ndarray((len(described), len(described[0])), JOB, records), scratch
 
 
 def _side(rows: Tensor, dim: int, coding: Coding | None) -> tuple[int, ...]:
