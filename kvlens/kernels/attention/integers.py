@@ -137,9 +137,8 @@ def _emit_strip(
     held = [2 * pair + odd for group in groups for odd in (0, 1) for pair in group[0][1]]  # the sums' columns
     whole = Emitter(builder, span)
     for v in range(count):
-        joined = [
-            emit.shuffle(*map(builder.load, sums[v][at : at + 2]), range(16)) for at in range(0, span // 8, 2)
-        ]
+        own = [builder.load(accumulator) for accumulator in sums[v]]
+        joined = [emit.shuffle(even, odd, range(16)) for even, odd in zip(own[::2], own[1::2], strict=True)]
         ordered = emit.shuffle(joined[0], joined[-1], map(held.index, range(span)))
         unit, added = (
             whole.splat(emit.load_scalar(offset(builder, weights, (v * WEIGHTS_BYTES + _UNIT_AT + at,))))
