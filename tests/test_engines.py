@@ -14,7 +14,7 @@ from kvlens.caches import BACKENDS
 from kvlens.caches.feeding import call_model
 from kvlens.engines import Engine, load_engine, weights
 from kvlens.engines.compiled import CompiledEngine
-from kvlens.kernels import decoder
+from kvlens.kernels import decoder, team
 from tests.helpers import ONE_OF_EACH, decode, relative_error, runnable, suits
 
 LONGROPE = {
@@ -89,10 +89,10 @@ def test_batches(batch, tmp_path):
 
 @pytest.mark.parametrize("family", ["llama", "mistral-window"])
 def test_fused_caches_take_a_whole_step_in_one_call(family, tmp_path, monkeypatch):
-    engine, calls, run_stages = both(tiny_model(family), tmp_path)[0], [], decoder.run_stages
+    engine, calls, run = both(tiny_model(family), tmp_path)[0], [], team.run
     prefill = engine.prefill(random_tokens(100)[0].tolist())
     caches = [engine.fill_cache(parse_spec(spec), prefill) for spec in ("half", "packed:2", "q5_1")]
-    monkeypatch.setattr(decoder, "run_stages", lambda *arguments: (calls.append(1), run_stages(*arguments)))
+    monkeypatch.setattr(team, "run", lambda *arguments: (calls.append(1), run(*arguments)))
     engine.step_together([1, 2, 3], caches)
     assert len(calls) == 1
 
@@ -169,13 +169,8 @@ def test_other_models_use_the_forward_pass_and_say_why(family, overrides, reason
 
 
 def test_a_step_that_differs_is_not_used(tmp_path, monkeypatch):
-    run_stages = decoder.run_stages
-
-    def with_wrong_epsilon(step, *arguments):
-        step["epsilon"] = 0.01
-        run_stages(step, *arguments)
-
-    monkeypatch.setattr(decoder, "run_stages", with_wrong_epsilon)
+    sizes = decoder.Sizes
+    monkeypatch.setattr(decoder, "Sizes", lambda *fields: sizes(*fields)._replace(epsilon=0.01))
     engine, plain = both(tiny_model().bfloat16(), tmp_path)
     assert not isinstance(engine, CompiledEngine)
     assert "logits differ" in engine.note

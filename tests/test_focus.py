@@ -16,7 +16,8 @@ from kvlens.caches.positions import turnings
 from kvlens.engines import load_engine
 from kvlens.geometry import Geometry, LayerShape
 from kvlens.inputs.promptsets import shipped_passages
-from kvlens.kernels.focus import Turning, focus_of
+from kvlens.kernels.focus import Turning, focus_after, focus_of
+from kvlens.kernels.quantizers import listener
 from kvlens.measure.scoring import read_reference, score
 from tests.helpers import decode, generate, relative_error
 
@@ -146,3 +147,19 @@ def test_pythia_is_spared():
         score(engine, reference, parse_spec(spec)).kl.mean() for spec in ("packed:4", "packed:4,queries=off")
     )
     assert ours < 0.01 and ours < plain / 10
+
+
+@pytest.mark.parametrize("turns", [True, False])
+@pytest.mark.parametrize(
+    ("batch", "heads", "kv_heads", "dim"), [(1, 9, 3, 64), (3, 2, 2, 16), (2, 8, 1, 256)]
+)
+@pytest.mark.parametrize("size", [0, 1, 300])
+def test_the_kernel_hears_a_step_as_torch_does(turns, batch, heads, kv_heads, dim, size):
+    speeds = 1e4 ** -torch.linspace(0, 1, dim // 2)
+    turning = Turning(torch.arange(dim).roll(dim // 2), torch.cat([-speeds, speeds]), 8192) if turns else None
+    usual = 3 * normal(dim, seed=0)
+    earlier = focus_of(size * (usual + normal(batch, heads, 50, dim, seed=1)), None, kv_heads, turning)
+    step = size * (usual + normal(batch, heads, 1, dim, seed=2)), turning, earlier, 1 / 32
+    kernel = listener(torch.device("cpu"), dim)
+    assert kernel is not focus_after
+    torch.testing.assert_close(kernel(*step), focus_after(*step), rtol=2e-3, atol=2e-3 * size)

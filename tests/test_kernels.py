@@ -155,11 +155,11 @@ def test_a_token_is_appended_bit_for_bit_as_torch_rounds_it(dtype):
     new = torch.cat([torch.zeros_like(numbers), numbers, numbers], 1)  # the query, the key and the value
     rows, out = Rows(*torch.zeros(2, *numbers.shape, dtype=dtype), 1), torch.empty_like(numbers)
     asked = jobs.Queries(new.data_ptr(), new.stride(0), 1, out.data_ptr(), appends=True)
-    described, _scratch = jobs.with_scratch([[jobs.describe(asked, rows, None, Scoring(1.0))]])
-    attention_cpu.attend_jobs(described[0])
+    described = jobs.with_scratch([[jobs.describe(asked, rows, None, Scoring(1.0))]])
+    attention_cpu.attend_jobs(described)
     for stored in (rows.keys, rows.values):
         assert torch.equal(stored.view(torch.uint8), saturate(numbers, dtype).view(torch.uint8))
-    assert described["clipped"].item() == (dtype == torch.float16)
+    assert described.records["clipped"].item() == (dtype == torch.float16)
 
 
 @settings(seeded, max_examples=60)

@@ -192,9 +192,9 @@ class Form:
             problem = invalid.errors()[0]
             setting = str(next(iter(problem["loc"]), ""))
             if (name := self.blamed.get(setting, setting)) in self.fields:
-                message = re.sub("^Input", "It", problem["msg"].removeprefix("Value error, "))
                 if problem["type"] == "missing":  # another view may do without a control that it lends
                     return self.error(name, _EMPTY)
+                message = re.sub("^Input", "It", problem["msg"].removeprefix("Value error, "))
                 return self.error(name, f"{message[:1].upper()}{message[1:]}.")
         if isinstance(error, ValidationError):
             return InputError(f"A setting is not valid ({describe_invalid(error)}).")

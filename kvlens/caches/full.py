@@ -11,7 +11,6 @@ from kvlens.caches.backend import Backend
 from kvlens.caches.layer import Layer
 from kvlens.errors import InputError
 from kvlens.geometry import LayerShape
-from kvlens.kernels.focus import focus_of
 
 
 @dataclass(frozen=True)
@@ -104,5 +103,4 @@ class SharedLayer(FullLayer):
         return (Overheard(self, *stored),) * 2 if listens else stored
 
     def hear(self, queries: Tensor, real: Tensor | None) -> None:
-        if self.cumulative_length > 1:  # as in `PackedLayer.hear`
-            self.focus = focus_of(queries, real, self.keys.shape[1], self.turning)
+        self._hear_prompt(queries, real, self.keys.shape[1])

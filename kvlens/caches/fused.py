@@ -208,9 +208,9 @@ class FusedLayer(Layer):
             may_look = states.is_cpu or not (buffer.count or states.is_meta)
             fits = False
             if self.storage_dtype == torch.float16 and may_look:
-                low, high = map(float, states.aminmax())
-                fits = max(-low, high) <= HALF_MAX
-                if max(-low, high) > HALF_MAX:
+                largest = max(abs(float(end)) for end in states.aminmax())
+                fits = largest <= HALF_MAX
+                if largest > HALF_MAX:  # NaN is neither
                     self._warn_of_clipping()
             buffer.append(states.half() if fits else saturate(states, self.storage_dtype))
 

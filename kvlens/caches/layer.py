@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 from kvlens.errors import InputError
-from kvlens.kernels.focus import Turning
+from kvlens.kernels.focus import Turning, focus_of
 from kvlens.kernels.layout import Opening
 
 KEYS, VALUES = 0, 1
@@ -88,6 +88,12 @@ class Layer(CacheLayerMixin):
 
     def hear(self, queries: Tensor, real: Tensor | None) -> None:
         """The queries [batch, heads, count, dim] of the newest tokens. `real` is false at padding."""
+
+    def _hear_prompt(self, queries: Tensor, real: Tensor | None, kv_heads: int) -> None:
+        if (
+            self.cumulative_length > 1
+        ):  # a text's very first query attends only to itself, and is like no other
+            self.focus = focus_of(queries, real, kv_heads, self.turning)
 
     def steps_until_flush(self) -> int | None:
         """Steps up to and including the next that quantizes a batch of tokens; None if none ever does."""

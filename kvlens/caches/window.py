@@ -44,6 +44,12 @@ class WindowedLayer(CacheLayerMixin):
         opening = self.inner.open_step(batch)
         return opening and opening._replace(first=first)
 
+    def wants_newest_queries(self) -> bool:
+        return self.inner.wants_newest_queries()
+
+    def hear(self, queries: Tensor, real: Tensor | None) -> None:
+        self.inner.hear(queries, real)
+
     def close_step(self, clipped: bool) -> None:
         self.inner.close_step(clipped)
 

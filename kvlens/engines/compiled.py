@@ -14,8 +14,9 @@ from kvlens.caches.shortcut import Shortcut
 from kvlens.engines import weights
 from kvlens.engines.forward import TransformersEngine
 from kvlens.engines.step_layers import StepLayers
-from kvlens.kernels import decoder
-from kvlens.kernels.jit import LOCK, worker_count
+from kvlens.kernels import decoder, team
+from kvlens.kernels.attention import cpu
+from kvlens.kernels.jit import LOCK
 from kvlens.kernels.layout import Scoring
 from kvlens.kernels.products import FORMAT_OF
 
@@ -44,22 +45,19 @@ class CompiledEngine(TransformersEngine):
             tuple(layer[field].data_ptr() if field in layer else 0 for field in decoder.LAYER_FIELDS)
             for layer in self._weights
         ]
-        self._layers = np.array(addresses, dtype=decoder.LAYER)
-
         config, shape, matrix = model.config, self.geometry.attention_layers[0], model.lm_head.weight
-        self._vocabulary, self._width, self._inner = len(matrix), config.hidden_size, config.intermediate_size
-        self._heads, self._kv_heads, self._head_dim = (
-            config.num_attention_heads,
-            shape.kv_heads,
-            shape.key_dim,
-        )
-        self._sizes = (
+        self._sizes = decoder.Sizes(
             config.rms_norm_eps,
             FORMAT_OF[matrix.dtype],
             matrix.itemsize,
-            self._width,
-            self._inner,
+            config.hidden_size,
+            config.intermediate_size,
+            config.num_attention_heads,
+            shape.kv_heads,
+            shape.key_dim,
+            len(matrix),
         )
+        self._plan = decoder.Plan(np.array(addresses, dtype=decoder.LAYER), self._sizes)
         self._scoring = Scoring(model.model.layers[0].self_attn.scaling)
         # LongRoPE takes other frequencies for a whole call once any position in it is past this one.
         self._rope_switch = config.rope_parameters.get("original_max_position_embeddings") or 0
@@ -83,37 +81,32 @@ class CompiledEngine(TransformersEngine):
     @torch.no_grad()
     def _step(self, tokens: Tensor, caches: Sequence[Cache]) -> tuple[Tensor, dict[int, Exception]]:
         """Each cache has an equal share of the tokens. Returns the logits, and what any cache raised."""
-        batch, heads, kv_heads, head_dim = len(tokens), self._heads, self._kv_heads, self._head_dim
+        batch, sizes = len(tokens), self._sizes
         each = batch // len(caches)
         tables = [self._rope(cache.get_seq_length()) for cache in caches]
-        cos, sin = (torch.stack(rows).repeat_interleave(each, 0) for rows in zip(*tables, strict=True))
-        hidden = self._embedding[tokens].float()  # [batch, width]
-        qkv = hidden.new_empty(batch, heads + 2 * kv_heads, 1, head_dim)
-        attended = hidden.new_zeros(batch, heads, 1, head_dim)
+        if batch == 1:
+            [(cos, sin)] = tables
+        else:
+            cos, sin = (
+                torch.stack([row for row in rows for _ in range(each)]) for rows in zip(*tables, strict=True)
+            )
+        hidden = self._embedding.index_select(0, tokens).float()  # [batch, width]
+        qkv = hidden.new_empty(batch, sizes.heads + 2 * sizes.kv_heads, 1, sizes.head_dim)
+        attended = hidden.new_zeros(batch, sizes.heads, 1, sizes.head_dim)
         narrow, wide, logits = (
-            hidden.new_empty(batch, n) for n in (self._width, 2 * self._inner, self._vocabulary)
+            hidden.new_empty(batch, n) for n in (sizes.width, 2 * sizes.inner, sizes.vocabulary)
         )
         addresses = (buffer.data_ptr() for buffer in (cos, sin, hidden, qkv, attended, narrow, wide, logits))
-        sizes = (
-            *self._sizes,
-            heads,
-            kv_heads,
-            head_dim,
-            cos.shape[1],
-            self._vocabulary,
-            batch,
-            worker_count(),
-        )
-        step = np.array([(*sizes, *addresses)], dtype=decoder.STEP)
+        step = np.array([(*sizes, cos.shape[-1], batch, *addresses)], dtype=decoder.STEP)
 
         layers = StepLayers(caches, qkv.split(each), attended.split(each), self._scoring)
+        stops, workers = layers.stops, layers.jobs.workers  # with fused caches alone, the step is one call
+        *parts, last = self._plan.parts(step, cpu.phases(layers.jobs), stops)
         with LOCK:
-            stage = 0
-            for stop in layers.stops:  # with fused caches alone there is none, and the step is one call
-                decoder.run_stages(step, self._layers, layers.jobs, stage, stop + 1)
+            for stop, part in zip(stops, parts, strict=True):
+                team.run(part, workers)
                 layers.attend_in_python(stop)
-                stage = stop + 1
-            decoder.run_stages(step, self._layers, layers.jobs, stage, len(self._layers))
+            team.run(last, workers)
         layers.close()
         return logits, layers.faults
 
@@ -144,7 +137,7 @@ class CompiledEngine(TransformersEngine):
 
     def largest_error(self) -> float:
         """How far this step's logits are from the forward pass's on a few tokens."""
-        tokens = torch.randint(self._vocabulary, (8,), generator=torch.Generator().manual_seed(0))
+        tokens = torch.randint(self._sizes.vocabulary, (8,), generator=torch.Generator().manual_seed(0))
         ours = self.fill_cache(parse_spec("full"), self.prefill(tokens[:5].tolist()))
         theirs = copy.deepcopy(ours)
         gaps = [

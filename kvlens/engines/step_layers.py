@@ -24,9 +24,9 @@ class StepLayers:
         self._caches, self._qkv, self._attended, self._scoring = caches, qkv, attended, scoring
         self.faults: dict[int, Exception] = {}
         self._in_python: dict[int, list[int]] = defaultdict(list)  # by layer: the caches
-        self._opened: list[tuple[int, int, Any]] = []  # cache, index, layer
-        self._listeners: dict[int, list[int]] = defaultdict(list)  # the same
+        self._listeners: dict[int, list[int]] = defaultdict(list)  # by layer: those that want its queries
         self._queries: dict[tuple[int, int], Tensor] = {}  # for those, by cache and layer
+        self._opened: list[tuple[int, int, Any]] = []  # cache, index, layer
         described = [[NO_JOB] * len(caches) for _ in caches[0].layers]
         for number, cache in enumerate(caches):
             rows, heads, _, dim = attended[number].shape
@@ -39,13 +39,13 @@ class StepLayers:
                         seen = scoring._replace(first=opening.first) if opening.first else scoring
                         described[index][number] = describe(queries, opening.rows, opening.blocks, seen)
                         self._opened.append((number, index, layer))
-                        if getattr(layer, "inner", layer).wants_newest_queries():
+                        if layer.wants_newest_queries():
                             self._listeners[index].append(number)
                     else:
                         self._in_python[index].append(number)
             except Exception as error:  # no memory for a new bucket, say
                 self.faults[number] = error
-        self.jobs, self._scratch = with_scratch(described)
+        self.jobs = with_scratch(described)
 
     @property
     def stops(self) -> list[int]:
@@ -72,11 +72,11 @@ class StepLayers:
 
     def close(self) -> None:
         """Flushes come last: between layers, the weights would evict their code from the CPU's cache."""
-        clipped = self.jobs["clipped"].tolist()
+        clipped = self.jobs.records["clipped"].tolist()
         for number, index, layer in self._opened:
             try:
                 if (queries := self._queries.get((number, index))) is not None:
-                    getattr(layer, "inner", layer).hear(queries, None)
+                    layer.hear(queries, None)
                 layer.close_step(bool(clipped[index][number]))
             except Exception as error:
                 self.faults.setdefault(number, error)

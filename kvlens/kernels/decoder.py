@@ -3,17 +3,20 @@
 A step is limited by reading the weights, so each is read once, in the form that it is stored in.
 """
 
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
-from numba import prange
+from numba import carray
 
-from kvlens.kernels.attention.cpu import attend_jobs
-from kvlens.kernels.jit import helper, kernel
+from kvlens.kernels import team
+from kvlens.kernels.jit import helper
 from kvlens.kernels.products import dot_rows
-from kvlens.kernels.simd import LANES, exp, floats, load, maximum, splat, store, total
+from kvlens.kernels.simd import LANES, exp, floats, load, maximum, pointer, splat, store, total
+from kvlens.kernels.team import Phase
+from kvlens.units import ceil_div
 
-ROWS_A_TILE = 32  # of a weight matrix: they stay in the processor's cache while a batch uses them
+TILE = LANES  # rows of a weight matrix in a task: they stay in the processor's cache while a batch uses them
 
 # Addresses of one layer's weights; 0 where the layer has none. Norms and biases are float32.
 LAYER_FIELDS = (
@@ -22,31 +25,49 @@ LAYER_FIELDS = (
 )  # fmt: skip
 LAYER = np.dtype([(name, "i8") for name in LAYER_FIELDS])
 
-# Sizes, then the addresses of one step's float32 buffers, each [batch, ...].
-STEP = np.dtype(
-    [("epsilon", "f8")]
-    + [(name, "i8") for name in ("format", "itemsize", "width", "inner", "heads", "kv_heads", "head_dim")]
-    + [(name, "i8") for name in ("rotary_dim", "vocabulary", "batch", "workers")]
-    + [(name, "i8") for name in ("cos", "sin", "hidden", "qkv", "attended", "narrow", "wide", "logits")]
-)
+
+class Sizes(NamedTuple):
+    epsilon: float
+    format: int  # of the matrices
+    itemsize: int
+    width: int
+    inner: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocabulary: int
 
 
-@kernel(parallel=True)
-def _project_rows(
-    form: int, itemsize: int, batch: int, x: int, weight: int, rows: int, columns: int, out: int, workers: int
-) -> None:
-    tiles = (rows + ROWS_A_TILE - 1) // ROWS_A_TILE
-    for worker in prange(workers):
-        for tile in range(tiles * np.int64(worker) // workers, tiles * (np.int64(worker) + 1) // workers):
-            row = tile * ROWS_A_TILE
-            count = min(ROWS_A_TILE, rows - row)
-            dot_rows(form, batch, x, weight + row * columns * itemsize, count, columns, out + 4 * row, rows)
+# The model's sizes, the step's, and the addresses of its float32 buffers, each [batch, ...].
+_OWN = ("rotary_dim", "batch", "cos", "sin", "hidden", "qkv", "attended", "narrow", "wide", "logits")
+STEP = np.dtype([(name, "f8" if name == "epsilon" else "i8") for name in (*Sizes._fields, *_OWN)])
 
 
 @helper
-def _add(target: int, source: int, count: int) -> None:
-    for i in range(0, 4 * count, 4 * LANES):
-        store(target + i, load(target + i) + load(source + i))
+def _step(address: int) -> Any:
+    return carray(pointer(address), 1, STEP)[0]
+
+
+@helper
+def _layer(address: int) -> Any:
+    return carray(pointer(address), 1, LAYER)[0]
+
+
+@helper
+def _project(
+    step: Any, x: int, weight: int, bias: int, row: int, columns: int, out: int, stride: int
+) -> None:
+    """The tile from `row` on. `out` is the place of its first number, in rows of `stride` floats."""
+    dot_rows(step.format, step.batch, x, weight + row * columns * step.itemsize, TILE, columns, out, stride)
+    for b in range(step.batch if bias else 0):
+        store(out + 4 * b * stride, load(out + 4 * b * stride) + load(bias + 4 * row))
+
+
+@helper
+def _add_to_hidden(step: Any, x: int, weight: int, bias: int, row: int, columns: int) -> None:
+    _project(step, x, weight, bias, row, columns, step.narrow + 4 * row, step.width)
+    for at in range(4 * row, 4 * step.batch * step.width, 4 * step.width):
+        store(step.hidden + at, load(step.hidden + at) + load(step.narrow + at))
 
 
 @helper
@@ -69,68 +90,99 @@ def _rotate(x: int, cos: int, sin: int, rotary_dim: int) -> None:
         head[i + half] = second * floats(cos)[i] + first * floats(sin)[i]
 
 
-@helper
-def _run_stage(step: Any, layers: Any, stage: int) -> None:
-    """Everything between two attentions: the rest of layer `stage - 1`, then layer `stage` up to its
-    queries, keys and values. The last of `layers` holds the final norm and, as `qkv`, the output head."""
-    batch, width, inner = step.batch, step.width, step.inner
-
-    def project(x: int, weight: int, bias: int, rows: int, columns: int, out: int) -> None:
-        _project_rows(step.format, step.itemsize, batch, x, weight, rows, columns, out, step.workers)
-        for b in range(batch if bias else 0):
-            _add(out + 4 * b * rows, bias, rows)
-
-    def normalize_hidden(weight: int) -> None:
-        for b in range(batch):
-            _rms_norm(step.hidden + 4 * b * width, weight, width, step.epsilon, step.narrow + 4 * b * width)
-
-    if stage > 0:
-        layer = layers[stage - 1]
-        project(step.attended, layer.out, layer.out_bias, width, step.heads * step.head_dim, step.narrow)
-        _add(step.hidden, step.narrow, batch * width)
-        normalize_hidden(layer.mlp_norm)
-        project(step.narrow, layer.gate_up, layer.gate_up_bias, 2 * inner, width, step.wide)
-        for b in range(batch):  # silu(gate) * up, packed to the front of the same buffer
-            for i in range(0, inner, LANES):
-                gate, up = (
-                    load(step.wide + 4 * (2 * b * inner + i)),
-                    load(step.wide + 4 * ((2 * b + 1) * inner + i)),
-                )
-                sigmoid = splat(1.0) / (splat(1.0) + exp(splat(0.0) - maximum(splat(-80.0), gate)))
-                store(step.wide + 4 * (b * inner + i), gate * sigmoid * up)
-        project(step.wide, layer.down, layer.down_bias, width, inner, step.narrow)
-        _add(step.hidden, step.narrow, batch * width)
-
-    layer = layers[stage]
-    normalize_hidden(layer.attention_norm)
-    if stage == len(layers) - 1:
-        project(step.narrow, layer.qkv, layer.qkv_bias, step.vocabulary, width, step.logits)
-        return
-    all_heads = step.heads + 2 * step.kv_heads
-    project(step.narrow, layer.qkv, layer.qkv_bias, all_heads * step.head_dim, width, step.qkv)
-    for b in range(batch):
-        for head in range(step.heads + step.kv_heads):
-            at = step.qkv + 4 * (b * all_heads + head) * step.head_dim
-            if layer.query_norm:
-                _rms_norm(
-                    at,
-                    layer.query_norm if head < step.heads else layer.key_norm,
-                    step.head_dim,
-                    step.epsilon,
-                    at,
-                )
-            _rotate(
-                at, step.cos + 4 * b * step.rotary_dim, step.sin + 4 * b * step.rotary_dim, step.rotary_dim
-            )
+@team.task_routine
+def _normalize(context: int, weight: int, b: int, worker: int) -> None:
+    step = _step(context)
+    at = 4 * b * step.width
+    _rms_norm(step.hidden + at, weight, step.width, step.epsilon, step.narrow + at)
 
 
-@kernel()
-def run_stages(steps: Any, layers: Any, jobs: Any, first: int, end: int) -> None:
-    """Those stages, each followed by the attention of its layer's `jobs` [layers, caches].
+@team.task_routine
+def _project_qkv(context: int, address: int, tile: int, worker: int) -> None:
+    step, layer, row = _step(context), _layer(address), tile * TILE
+    rows = (step.heads + 2 * step.kv_heads) * step.head_dim
+    _project(step, step.narrow, layer.qkv, layer.qkv_bias, row, step.width, step.qkv + 4 * row, rows)
 
-    From 0 to `len(layers)` it is a whole step. A cache that has no job is attended to between two calls.
-    """
-    for stage in range(first, end):
-        _run_stage(steps[0], layers, stage)
-        if stage < len(jobs):
-            attend_jobs(jobs[stage])
+
+@team.task_routine
+def _turn_heads(context: int, address: int, b: int, worker: int) -> None:
+    step, layer = _step(context), _layer(address)
+    for head in range(step.heads + step.kv_heads):
+        at = step.qkv + 4 * (b * (step.heads + 2 * step.kv_heads) + head) * step.head_dim
+        if layer.query_norm:
+            weight = layer.query_norm if head < step.heads else layer.key_norm
+            _rms_norm(at, weight, step.head_dim, step.epsilon, at)
+        _rotate(at, step.cos + 4 * b * step.rotary_dim, step.sin + 4 * b * step.rotary_dim, step.rotary_dim)
+
+
+@team.task_routine
+def _project_out(context: int, address: int, tile: int, worker: int) -> None:
+    step, layer = _step(context), _layer(address)
+    _add_to_hidden(step, step.attended, layer.out, layer.out_bias, tile * TILE, step.heads * step.head_dim)
+
+
+@team.task_routine
+def _project_gated(context: int, address: int, tile: int, worker: int) -> None:
+    """`wide` is [2, batch, inner]: gate and up, and then silu(gate) * up in place of the gate."""
+    step, layer, row = _step(context), _layer(address), tile * TILE
+    gates, apart = step.wide + 4 * row, 4 * step.batch * step.inner
+    for part in range(2):
+        first, out = row + part * step.inner, gates + part * apart
+        _project(step, step.narrow, layer.gate_up, layer.gate_up_bias, first, step.width, out, step.inner)
+    for at in range(gates, gates + apart, 4 * step.inner):
+        sigmoid = splat(1.0) / (splat(1.0) + exp(splat(0.0) - maximum(splat(-80.0), load(at))))
+        store(at, load(at) * sigmoid * load(at + apart))
+
+
+@team.task_routine
+def _project_down(context: int, address: int, tile: int, worker: int) -> None:
+    step, layer = _step(context), _layer(address)
+    _add_to_hidden(step, step.wide, layer.down, layer.down_bias, tile * TILE, step.inner)
+
+
+@team.task_routine
+def _project_logits(context: int, weight: int, tile: int, worker: int) -> None:
+    step, row = _step(context), tile * TILE
+    matrix, rows = weight + row * step.width * step.itemsize, min(TILE, step.vocabulary - row)
+    dot_rows(
+        step.format, step.batch, step.narrow, matrix, rows, step.width, step.logits + 4 * row, step.vocabulary
+    )
+
+
+class Plan:
+    """The phases of a model's step. The last of `layers` holds the final norm and, as `qkv`, the head."""
+
+    _EACH, _ATTENTION = 9, slice(3, 5)  # a layer's phases, and those that the caches fill in
+
+    def __init__(self, layers: Any, sizes: Sizes) -> None:
+        self._layers, self._sizes = layers, sizes  # keeps their addresses valid
+        width, qkv_rows = sizes.width, (sizes.heads + 2 * sizes.kv_heads) * sizes.head_dim
+
+        def tiles(work: int, argument: int, matrix: int, rows: int, columns: int) -> Phase:
+            return Phase(work, 0, argument, ceil_div(rows, TILE), matrix, TILE * columns * sizes.itemsize)
+
+        phases = []
+        for index, layer in enumerate(layers[:-1]):
+            address = layers[index:].ctypes.data
+            phases += [
+                Phase(_normalize, 0, layer["attention_norm"], 0),
+                tiles(_project_qkv, address, layer["qkv"], qkv_rows, width),
+                Phase(_turn_heads, 0, address, 0),
+                *[Phase(0, 0, 0, 0)] * 2,
+                tiles(_project_out, address, layer["out"], width, sizes.heads * sizes.head_dim),
+                Phase(_normalize, 0, layer["mlp_norm"], 0),
+                tiles(_project_gated, address, layer["gate_up"], sizes.inner, width),
+                tiles(_project_down, address, layer["down"], width, sizes.inner),
+            ]
+        norm, head = layers[-1]["attention_norm"], layers[-1]["qkv"]
+        phases += [Phase(_normalize, 0, norm, 0), tiles(_project_logits, head, head, sizes.vocabulary, width)]
+        self._phases = np.array(phases, dtype=np.int64)
+        self._by_row = np.flatnonzero(self._phases[:, team.TASKS] == 0)
+
+    def parts(self, step: Any, attention: Any, stops: list[int]) -> list[Any]:
+        """For one `STEP`, cut after the attention [layers, 2, fields] of each layer in `stops`."""
+        phases = self._phases.copy()
+        phases[:, team.CONTEXT], phases[self._by_row, team.TASKS] = step.ctypes.data, step["batch"]
+        phases[:-2].reshape(len(attention), self._EACH, -1)[:, self._ATTENTION] = attention
+        cuts = [0, *(stop * self._EACH + self._ATTENTION.stop for stop in stops), len(phases)]
+        return [phases[start:end] for start, end in pairwise(cuts)]

@@ -1,13 +1,15 @@
 """`quantize.quantize_blocks` for the CPU: a block at a time, with 16 grids fitted at once."""
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
-from numba import carray, prange
+from numba import carray
 from torch import Tensor
 
-from kvlens.kernels.jit import LOCK, helper, kernel, routine, worker_count
+from kvlens.kernels import team
+from kvlens.kernels.jit import LOCK, helper, worker_count
 from kvlens.kernels.layout import RANK, tier_size
 from kvlens.kernels.narrowing import load_float, store_float
 from kvlens.kernels.products import FLOAT16
@@ -27,6 +29,7 @@ from kvlens.kernels.simd import (
     ints,
     load,
     load_half,
+    longs,
     maximum,
     minimum,
     nearest,
@@ -35,6 +38,7 @@ from kvlens.kernels.simd import (
     shorts,
     splat,
     store,
+    transpose_8,
     where_positive,
 )
 
@@ -42,8 +46,8 @@ _FLUSH = np.dtype(
     [
         (name, "i8")
         for name in """
-        keys values key_stride value_stride counted heads kv_heads blocks key_dim value_dim tier rotation
-        key_bits value_bits group keys_per_channel refit stretch metric workers scratch scratch_floats
+        keys values key_stride value_stride counted kv_heads blocks key_dim value_dim tier rotation
+        key_bits value_bits group keys_per_channel refit stretch metric scratch scratch_floats
         key_codes key_grids value_codes value_grids key_order
         """.split()  # noqa: SIM905
     ]
@@ -76,15 +80,18 @@ def quantize_blocks(
     fields = (
         keys.data_ptr(), values.data_ptr(), keys.stride(1), values.stride(1),
         0 if counted is None else counted.data_ptr(),
-        batch * kv_heads, kv_heads, shape[2], key_dim, value_dim,
+        kv_heads, shape[2], key_dim, value_dim,
         tier_size(key_dim) * scheme.mixed, (value_dim & -value_dim) if scheme.rotate else 1,
         scheme.key_bits, scheme.value_bits, group, scheme.keys_per_channel, scheme.refit, scheme.stretch,
         0 if metric is None else metric.data_ptr(),
-        workers, scratch.data_ptr(), scratch.shape[1],
+        scratch.data_ptr(), scratch.shape[1],
         *(part.data_ptr() for part in parts), 0 if key_order is None else key_order.data_ptr(),
     )  # fmt: skip
+    job = np.array([fields], dtype=_FLUSH)
     with LOCK:
-        _flush(np.array([fields], dtype=_FLUSH))
+        team.run(
+            np.array([team.Phase(_flush_block, job.ctypes.data, 0, math.prod(shape))], np.int64), workers
+        )
     return Coded(*parts, block_spans(position, tokens, group, keys.device), key_order)
 
 
@@ -220,19 +227,19 @@ def _stored(numbers: Any, spare: int, halves: int) -> Any:
 
 
 @helper
-def _pack(
-    codes: int, order: int, rows: int, row_step: int, columns: int, step: int, bits: int, out: int
-) -> None:
-    """As `bitpack.pack`. Row r of the result comes from `order[r] * row_step` floats into `codes`."""
+def _pack(codes: int, order: int, rows: int, columns: int, bits: int, out: int, words: int) -> None:
+    """As `bitpack.pack`, with row r from `codes[order[r]]`. It needs room for `columns` int64 `words`."""
     for first in range(0, rows, 8):
         for column in range(columns):
-            word = 0
-            for row in range(8):
-                word |= (
-                    int(floats(codes)[octets(order)[first + row] * row_step + column * step]) << row * bits
-                )
-            for part in range(bits):
-                octets(out)[(first // 8 * bits + part) * columns + column] = word >> 8 * part
+            longs(words)[column] = 0
+        for row in range(8):
+            source = floats(codes + 4 * octets(order)[first + row] * columns)
+            for column in range(columns):
+                longs(words)[column] |= np.int64(np.int32(source[column])) << row * bits
+        for part in range(bits):
+            packed = octets(out + (first // 8 * bits + part) * columns)
+            for column in range(columns):
+                packed[column] = longs(words)[column] >> 8 * part
 
 
 @helper
@@ -243,9 +250,11 @@ def _widen(halves: int, count: int, out: int) -> None:
 
 @helper
 def _transpose(x: int, rows: int, columns: int, out: int) -> None:
-    for column in range(columns):
-        for row in range(rows):
-            floats(out)[column * rows + row] = floats(x)[row * columns + column]
+    for row in range(0, rows, 8):
+        for column in range(0, columns, 8):
+            transpose_8(
+                x + 4 * (row * columns + column), 4 * columns, out + 4 * (column * rows + row), 4 * rows
+            )
 
 
 @helper
@@ -343,43 +352,37 @@ def _quantize_channels(job: Any, block: int, keys: int, codes: int, scratch: int
     if job.metric:
         _transpose(by_token, group, dim, by_channel)
     _quantize(job, by_token, group, dim, KEY_STRETCH, grids, scratch)
-    source, row_step, step = by_token, 1, dim
     if job.metric:
         _round_for_queries(job, by_channel, metric, grids, scratch)
-        source, row_step, step = by_channel, group, 1
+    else:
+        _transpose(by_token, group, dim, by_channel)
     for slot in range(2 * dim):
         shorts(job.key_grids)[2 * block * dim + slot] = shorts(grids)[
             slot // dim * dim + octets(order)[slot % dim]
         ]
     for rows, width in ((job.tier, bits + 1), (dim - 2 * job.tier, bits), (job.tier, bits - 1)):
-        _pack(source, order, rows, row_step, group, step, width, codes)
+        _pack(by_channel, order, rows, group, width, codes, by_token)
         order, codes = order + rows, codes + rows * width // 8 * group
 
 
-@routine("void(int64, int64)")
-def _work(address: int, worker: int) -> None:
+@team.task_routine
+def _flush_block(address: int, _: int, block: int, worker: int) -> None:
     job = carray(pointer(address), 1, _FLUSH)[0]
-    group, key_dim, value_dim, count = job.group, job.key_dim, job.value_dim, job.heads * job.blocks
+    group, key_dim, value_dim = job.group, job.key_dim, job.value_dim
     scratch = job.scratch + 4 * worker * job.scratch_floats
-    _, by_channel, _, _, _, in_order, _, _ = _parts(job, scratch)
+    by_token, by_channel, _, _, _, in_order, _, _ = _parts(job, scratch)
     for i in range(max(key_dim, value_dim, group)):
         octets(in_order)[i] = i
-    for block in range(count * worker // job.workers, count * (worker + 1) // job.workers):
-        head, token = block // job.blocks, block % job.blocks * group
-        keys, bits = job.keys + 2 * (head * job.key_stride + token * key_dim), job.key_bits
-        codes = job.key_codes + block * key_dim * bits // 8 * group
-        if job.keys_per_channel:
-            _quantize_channels(job, block, keys, codes, scratch)
-        else:
-            _quantize_tokens(job, keys, key_dim, bits, False, job.key_grids + 4 * block * group, scratch)
-            _pack(by_channel, in_order, key_dim, group, group, 1, bits, codes)
-        values, bits = job.values + 2 * (head * job.value_stride + token * value_dim), job.value_bits
-        _quantize_tokens(job, values, value_dim, bits, True, job.value_grids + 4 * block * group, scratch)
-        codes = job.value_codes + block * group * bits // 8 * value_dim
-        _pack(by_channel, in_order, group, 1, value_dim, group, bits, codes)
-
-
-@kernel(parallel=True)
-def _flush(jobs: Any) -> None:
-    for worker in prange(jobs[0].workers):
-        _work(jobs.ctypes.data, np.int64(worker))
+    head, token = block // job.blocks, block % job.blocks * group
+    keys, bits = job.keys + 2 * (head * job.key_stride + token * key_dim), job.key_bits
+    codes = job.key_codes + block * key_dim * bits // 8 * group
+    if job.keys_per_channel:
+        _quantize_channels(job, block, keys, codes, scratch)
+    else:
+        _quantize_tokens(job, keys, key_dim, bits, False, job.key_grids + 4 * block * group, scratch)
+        _pack(by_channel, in_order, key_dim, group, bits, codes, by_token)
+    values, bits = job.values + 2 * (head * job.value_stride + token * value_dim), job.value_bits
+    _quantize_tokens(job, values, value_dim, bits, True, job.value_grids + 4 * block * group, scratch)
+    codes = job.value_codes + block * group * bits // 8 * value_dim
+    _transpose(by_channel, value_dim, group, by_token)
+    _pack(by_token, in_order, group, value_dim, bits, codes, by_channel)

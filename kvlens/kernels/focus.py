@@ -19,6 +19,7 @@ from kvlens.units import ceil_div
 RECENT_QUERIES = 256
 FEWEST_SAMPLES = 32
 POWER_ROUNDS = 3
+GOLDEN = 0.618034  # its multiples spread evenly, and keep in step with no speed
 DAMPING = 0.05  # of M's diagonal is added, since the queries to come are not those that were heard
 
 
@@ -32,8 +33,7 @@ class Turning:
 
     def ahead(self, queries: Tensor) -> Tensor:
         """[..., count, dim] -> each as it would be at some later position, up to the horizon."""
-        # Multiples of the golden ratio spread evenly, and keep in step with no speed.
-        shares = torch.arange(queries.shape[-2], 0, -1, device=self.speeds.device) * 0.618034 % 1
+        shares = torch.arange(queries.shape[-2], 0, -1, device=self.speeds.device) * GOLDEN % 1
         angles = (self.horizon * shares**3)[:, None] * self.speeds  # half are within an eighth of it
         return queries * angles.cos() + queries[..., self.partners] * angles.sin()
 
@@ -87,3 +87,8 @@ def metric_of(focus: Tensor) -> Tensor:
     whole = rows.square().sum(-1, keepdim=True)
     own = rows[..., RANK:].square() + DAMPING * whole + 1e-4 * whole.mean(-2, keepdim=True)
     return torch.cat([rows[..., :RANK], own.clamp_min(1e-12)], dim=-1)
+
+
+def focus_after(queries: Tensor, turning: Turning | None, earlier: Tensor, weight: float) -> Tensor:
+    """One step's queries [batch, heads, 1, dim], of which none is padding."""
+    return focus_of(queries, None, earlier.shape[1], turning, earlier, weight)

@@ -25,8 +25,9 @@ def _has_feature(name: str) -> bool:
     return f"+{name}" in (binding.get_host_cpu_features().flatten() if features is None else features)
 
 
+IS_ARM = platform.machine().lower() in ("arm64", "aarch64")
 # Without an instruction that widens float16, LLVM would call a runtime function that numba does not link.
-NATIVE_HALF = platform.machine().lower() in ("arm64", "aarch64") or _has_feature("f16c")
+NATIVE_HALF = IS_ARM or _has_feature("f16c")
 # AVX-512's registers hold 32 of our vectors; those of AVX2 and of NEON hold 8.
 MANY_REGISTERS = _has_feature("avx512f")
 HAS_AVX2 = _has_feature("avx2")
@@ -60,16 +61,15 @@ class Emitter:
 
     def gather(self, base: ir.Value, indices: ir.Value) -> ir.Value:
         """The floats at `base` that the bytes at `indices` name."""
-        builder, result = self.builder, ir.Constant(self.floats, ir.Undefined)
-        for lane in range(self.lanes):
-            index = builder.load(builder.inttoptr(builder.add(indices, I64(lane)), I8.as_pointer()))
-            value = self.load_scalar(builder.add(base, builder.mul(builder.zext(index, I64), I64(4))))
-            result = builder.insert_element(result, value, I32(lane))
-        return result
+        builder = self.builder
+        addresses = (builder.add(indices, I64(lane)) for lane in range(self.lanes))
+        return self._one_by_one(
+            base, (builder.load(builder.inttoptr(at, I8.as_pointer())) for at in addresses)
+        )
 
     def look_up(self, table: ir.Value, entries: int, indices: ir.Value) -> ir.Value:
         """The floats at `table` that these int32 name."""
-        builder, result = self.builder, ir.Constant(self.floats, ir.Undefined)
+        builder = self.builder
         if HAS_AVX2 and self.lanes == 8 and entries in (8, 16):  # the table fits in registers
             low, high = (
                 self.call(
@@ -78,10 +78,15 @@ class Emitter:
                 for at in (0, 4 * (entries - 8))
             )
             return builder.select(builder.icmp_signed(">", indices, self.constant(7, I32)), high, low)
-        for lane in map(I32, range(self.lanes)):
-            index = builder.zext(builder.extract_element(indices, lane), I64)
-            value = self.load_scalar(builder.add(table, builder.mul(index, I64(4))))
-            result = builder.insert_element(result, value, lane)
+        return self._one_by_one(
+            table, (builder.extract_element(indices, I32(at)) for at in range(self.lanes))
+        )
+
+    def _one_by_one(self, base: ir.Value, indices: Iterable[ir.Value]) -> ir.Value:
+        builder, result = self.builder, ir.Constant(self.floats, ir.Undefined)
+        for lane, index in enumerate(indices):
+            value = self.load_scalar(builder.add(base, builder.mul(builder.zext(index, I64), I64(4))))
+            result = builder.insert_element(result, value, I32(lane))
         return result
 
     def splat(self, scalar: ir.Value) -> ir.Value:
@@ -94,6 +99,19 @@ class Emitter:
         """`picks` count through the elements of `left`, and on through those of `right`."""
         picks = list(picks)
         return self.builder.shuffle_vector(left, right, ir.Constant(ir.VectorType(I32, len(picks)), picks))
+
+    def transpose_8(self, source: ir.Value, source_step: ir.Value, out: ir.Value, out_step: ir.Value) -> None:
+        """A square of 8 by 8 floats. The steps from row to row are in bytes."""
+        builder, eight = self.builder, Emitter(self.builder, 8)
+        rows = [eight.load(builder.add(source, builder.mul(source_step, I64(row)))) for row in range(8)]
+        for _ in range(3):  # each round interleaves rows that are four apart
+            rows = [
+                self.shuffle(rows[row], rows[row + 4], (half + at // 2 + at % 2 * 8 for at in range(8)))
+                for row in range(4)
+                for half in (0, 4)
+            ]
+        for row, numbers in enumerate(rows):
+            self.store(builder.add(out, builder.mul(out_step, I64(row))), numbers)
 
     def multiply_pairs(self, left: ir.Value, right: ir.Value) -> ir.Value:
         """16 int16 products, added two by two into 8 int32. With VNNI, LLVM fuses the next addition."""
@@ -135,10 +153,10 @@ class Emitter:
     def where_positive(self, x: ir.Value, chosen: ir.Value, otherwise: ir.Value) -> ir.Value:
         return self.builder.select(self.builder.fcmp_ordered(">", x, self.constant(0.0)), chosen, otherwise)
 
-    def prefetch(self, address: ir.Value) -> None:
-        """For data that is read once."""
+    def prefetch(self, address: ir.Value, locality: int = PREFETCH_LOCALITY) -> None:
+        """By default, for data that is about to be read, and only once."""
         pointer = self.builder.inttoptr(address, I8.as_pointer())
-        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(PREFETCH_LOCALITY), I32(1))
+        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(locality), I32(1))
 
     def widen_half(self, bits: ir.Value) -> ir.Value:
         """float16 bit patterns -> floats."""
@@ -180,40 +198,45 @@ class _VectorModel(models.PrimitiveModel):
 vector, address, scalar = VectorType(), types.int64, types.float32
 
 
-def _instruction(signature: Any, emit: Callable[..., Any]) -> Any:
+def instruction(signature: Any, emit: Callable[..., Any]) -> Any:
     """A function that kernels can call, whose body is `emit(emitter, *arguments)`."""
 
     def generate(context: Any, builder: ir.IRBuilder, _signature: Any, arguments: Any) -> Any:
         return emit(Emitter(builder), *arguments)
 
-    if len(signature.args) == 1:
-        return intrinsic(lambda typing, only: (signature, generate))
-    if len(signature.args) == 2:
-        return intrinsic(lambda typing, left, right: (signature, generate))
-    return intrinsic(lambda typing, first, second, third: (signature, generate))
+    typers: dict[int, Callable[..., Any]] = {  # numba counts their parameters
+        0: lambda typing: (signature, generate),
+        1: lambda typing, a: (signature, generate),
+        2: lambda typing, a, b: (signature, generate),
+        3: lambda typing, a, b, c: (signature, generate),
+        4: lambda typing, a, b, c, d: (signature, generate),
+        5: lambda typing, a, b, c, d, e: (signature, generate),
+    }
+    return intrinsic(typers[len(signature.args)])
 
 
-load = _instruction(vector(address), Emitter.load)
-load_half = _instruction(vector(address), lambda emit, at: emit.widen_half(emit.load(at, I16)))
-gather = _instruction(vector(address, address), Emitter.gather)
-store = _instruction(types.void(address, vector), Emitter.store)
-prefetch = _instruction(types.void(address), Emitter.prefetch)
-splat = _instruction(vector(scalar), Emitter.splat)
-exp = _instruction(vector(vector), Emitter.exp)
-maximum = _instruction(vector(vector, vector), Emitter.maximum)
-minimum = _instruction(vector(vector, vector), Emitter.minimum)
-magnitude = _instruction(vector(vector), lambda emit, x: emit.call(f"llvm.fabs.v{LANES}f32", emit.floats, x))
-where_positive = _instruction(vector(vector, vector, vector), Emitter.where_positive)
-nearest = _instruction(vector(vector), Emitter.nearest)
-store_pairs = _instruction(types.void(address, vector), Emitter.store_pairs)
-bits_of = _instruction(types.int32(scalar), lambda emit, value: emit.builder.bitcast(value, I32))
-float_of = _instruction(scalar(types.int32), lambda emit, bits: emit.builder.bitcast(bits, F32))
-float_of_half = _instruction(
+load = instruction(vector(address), Emitter.load)
+load_half = instruction(vector(address), lambda emit, at: emit.widen_half(emit.load(at, I16)))
+gather = instruction(vector(address, address), Emitter.gather)
+store = instruction(types.void(address, vector), Emitter.store)
+prefetch = instruction(types.void(address), Emitter.prefetch)
+transpose_8 = instruction(types.void(*[address] * 4), Emitter.transpose_8)
+splat = instruction(vector(scalar), Emitter.splat)
+exp = instruction(vector(vector), Emitter.exp)
+maximum = instruction(vector(vector, vector), Emitter.maximum)
+minimum = instruction(vector(vector, vector), Emitter.minimum)
+magnitude = instruction(vector(vector), lambda emit, x: emit.call(f"llvm.fabs.v{LANES}f32", emit.floats, x))
+where_positive = instruction(vector(vector, vector, vector), Emitter.where_positive)
+nearest = instruction(vector(vector), Emitter.nearest)
+store_pairs = instruction(types.void(address, vector), Emitter.store_pairs)
+bits_of = instruction(types.int32(scalar), lambda emit, value: emit.builder.bitcast(value, I32))
+float_of = instruction(scalar(types.int32), lambda emit, bits: emit.builder.bitcast(bits, F32))
+float_of_half = instruction(
     scalar(types.uint16),
     lambda emit, bits: emit.builder.extract_element(emit.widen_half(emit.splat(bits)), I32(0)),
 )
-total = _instruction(scalar(vector), Emitter.total)
-largest = _instruction(
+total = instruction(scalar(vector), Emitter.total)
+largest = instruction(
     scalar(vector),
     lambda emit, value: emit.call(f"llvm.vector.reduce.fmax.v{LANES}f32", F32, value, flags=("nnan",)),
 )
@@ -221,17 +244,18 @@ largest = _instruction(
 
 def _pointer_to(numba_type: Any, element: ir.Type) -> Any:
     signature = types.CPointer(numba_type)(address)
-    return _instruction(signature, lambda emit, at: emit.builder.inttoptr(at, element.as_pointer()))
+    return instruction(signature, lambda emit, at: emit.builder.inttoptr(at, element.as_pointer()))
 
 
 # `floats(address)[i]` reads and writes single numbers.
 floats, ints = _pointer_to(scalar, F32), _pointer_to(types.int32, I32)
 shorts, octets = _pointer_to(types.uint16, I16), _pointer_to(types.uint8, I8)
-pointer = _instruction(types.voidptr(address), lambda emit, at: emit.builder.inttoptr(at, I8.as_pointer()))
+longs = _pointer_to(types.int64, I64)
+pointer = instruction(types.voidptr(address), lambda emit, at: emit.builder.inttoptr(at, I8.as_pointer()))
 
 
 def _define_operator(operation: Callable[..., Any], name: str) -> None:
-    apply = _instruction(
+    apply = instruction(
         vector(vector, vector),
         lambda emit, left, right: getattr(emit.builder, name)(left, right, flags=("contract",)),
     )

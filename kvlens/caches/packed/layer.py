@@ -14,7 +14,7 @@ from kvlens.kernels.focus import focus_of, metric_of
 from kvlens.kernels.hadamard import hadamard
 from kvlens.kernels.layout import RANK, Blocks, key_tiers
 from kvlens.kernels.quantize import Scheme
-from kvlens.kernels.quantizers import quantizer
+from kvlens.kernels.quantizers import listener, quantizer
 from kvlens.units import ceil_div
 
 TOKENS_A_PASS = 1024  # bounds the quantizer's float32 temporaries on a long prompt
@@ -78,19 +78,20 @@ class PackedLayer(FusedLayer):
     def hear(self, queries: Tensor, real: Tensor | None) -> None:
         """A prompt, or a long passage, is heard whole. Of single steps only those that flush are, which costs
         no room, and gives the same whether the steps up to a flush come one by one or in one pass."""
-        is_first, count = self.cumulative_length == queries.shape[2], queries.shape[2]
-        # A text's very first query can attend only to itself, and is like no other.
-        if (
-            not self.wants_queries
-            or self.cumulative_length == 1
-            or not (is_first or self.steps_until_flush() <= 0)
-        ):
-            return
-        earlier, weight = (None, 1.0) if is_first else (self.focus, PASSAGE_WEIGHT)
-        if not is_first and count <= self.recipe.window + self.recipe.group:
-            queries, weight = queries[:, :, -1:], STEP_WEIGHT
-        kv_heads = self.key_rows.data.shape[1]
-        self.focus = focus_of(queries, real, kv_heads, self.turning, earlier, weight)
+        count = queries.shape[2]
+        if self.cumulative_length == count:
+            if self.wants_queries:
+                self._hear_prompt(queries, real, self.key_rows.data.shape[1])
+        elif self.wants_newest_queries():
+            assert self.focus is not None
+            is_passage = count > self.recipe.window + self.recipe.group
+            queries, weight = (queries, PASSAGE_WEIGHT) if is_passage else (queries[:, :, -1:], STEP_WEIGHT)
+            if is_passage or real is not None:
+                self.focus = focus_of(queries, real, self.focus.shape[1], self.turning, self.focus, weight)
+            else:
+                self.focus = listener(self.device, queries.shape[3])(
+                    queries, self.turning, self.focus, weight
+                )
 
     def reserve(self, tokens: int) -> None:
         super().reserve(min(tokens, self.recipe.window + self.recipe.group))

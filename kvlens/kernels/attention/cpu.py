@@ -8,13 +8,22 @@ result does not depend on the number of threads, or on the other jobs of a call.
 from typing import Any
 
 import numpy as np
-from numba import carray, prange
+from numba import carray
 from torch import Tensor
 
+from kvlens.kernels import team
 from kvlens.kernels.attention.coded import append_coded, mix_coded, score_coded
 from kvlens.kernels.attention.integers import WEIGHTS_BYTES, WIDEST, mix_codes, round_weights
-from kvlens.kernels.attention.jobs import DECODED_TOKENS, JOB, SCRATCH_SPANS, Queries, describe, with_scratch
-from kvlens.kernels.jit import LOCK, helper, kernel, routine
+from kvlens.kernels.attention.jobs import (
+    DECODED_TOKENS,
+    JOB,
+    SCRATCH_SPANS,
+    Jobs,
+    Queries,
+    describe,
+    with_scratch,
+)
+from kvlens.kernels.jit import LOCK, helper
 from kvlens.kernels.layout import MASKED, SPAN, Blocks, Rows, Scoring
 from kvlens.kernels.narrowing import store_float
 from kvlens.kernels.products import FLOAT16, FLOAT32, dot_rows, mix_rows
@@ -36,8 +45,6 @@ from kvlens.kernels.simd import (
     total,
 )
 
-JOB_BYTES = JOB.itemsize
-
 
 def supports(key_dim: int, value_dim: int) -> bool:
     return key_dim % LANES == 0 and value_dim % LANES == 0 and max(key_dim, value_dim) <= SPAN
@@ -52,9 +59,7 @@ def attend(query: Tensor, rows: Rows, blocks: Blocks | None, scoring: Scoring) -
     rows = rows._replace(keys=_addressable(rows.keys), values=_addressable(rows.values))
     out = query.new_empty(batch, heads, 1, rows.dims[1])
     asked = Queries(query.data_ptr(), query.stride(0), heads, out.data_ptr())
-    jobs, _scratch = with_scratch([[describe(asked, rows, blocks, scoring)]])
-    with LOCK:
-        attend_jobs(jobs[0])
+    attend_jobs(with_scratch([[describe(asked, rows, blocks, scoring)]]))
     return out
 
 
@@ -315,10 +320,8 @@ def _softmax(job: Any, scores: int, count: int, partial: int) -> None:
         summary[0], summary[1] = top, total(sums)
 
 
-# A routine is compiled where it is defined, so it stands below what it calls.
-@routine("void(int64, int64, int64)")
-def _merge(job_address: int, head: int, scratch: int) -> None:
-    job = carray(pointer(job_address), 1, JOB)[0]
+@helper
+def _merge(job: Any, head: int, scratch: int) -> None:
     tasks, stride = job.row_tasks + job.block_tasks, job.value_dim + LANES
     exact_tasks = job.row_tasks + (job.sinks > 0)
     out = job.out + 4 * head * job.share * job.value_dim
@@ -348,15 +351,21 @@ def _merge(job_address: int, head: int, scratch: int) -> None:
         mix_rows(FLOAT32, job.share, rotated, size, job.rotation, size, size, out, size)
 
 
-@routine("void(int64, int64)")
-def _work(job_address: int, worker: int) -> None:
-    job = carray(pointer(job_address), 1, JOB)[0]
-    tasks = job.row_tasks + job.block_tasks
-    scores = job.scratch + 4 * worker * (job.share * SCRATCH_SPANS + DECODED_TOKENS) * SPAN  # [share, SPAN]
-    count = job.batch * job.kv_heads * tasks
-    first = count * worker // job.workers
-    for index in range(first, count * (worker + 1) // job.workers):
-        head, task = divmod(index, tasks)
+@helper
+def _scratch_of(job: Any, worker: int) -> int:
+    return job.scratch + 4 * worker * (job.share * SCRATCH_SPANS + DECODED_TOKENS) * SPAN
+
+
+# A routine is compiled where it is defined, so it stands below what it calls.
+@team.task_routine
+def _attend_span(jobs: int, count: int, index: int, worker: int) -> None:
+    """`index` counts through the jobs, their heads and those heads' tasks."""
+    for job in carray(pointer(jobs), count, JOB):
+        tasks = job.row_tasks + job.block_tasks
+        if index >= job.batch * job.kv_heads * tasks:
+            index -= job.batch * job.kv_heads * tasks
+            continue
+        (head, task), scores = divmod(index, tasks), _scratch_of(job, worker)  # [share, SPAN]
         # partial: [share, value_dim + LANES], a weighted sum, then its top score and its total weight
         partial = job.partials + 4 * index * job.share * (job.value_dim + LANES)
         _fill(partial, job.share * (job.value_dim + LANES), 0.0)
@@ -369,27 +378,44 @@ def _work(job_address: int, worker: int) -> None:
         else:
             span = task - job.row_tasks - (job.sinks > 0)
             _attend_blocks(job, head, span * (SPAN // job.group), scores, partial)
-        if task == tasks - 1 and head * tasks >= first:  # all of the head's partials are this worker's
-            _merge(job_address, head, scores)
+        return
 
 
-@routine("void(int64)")
-def _finish(job_address: int) -> None:
-    """Merges the heads that were split between workers."""
-    job = carray(pointer(job_address), 1, JOB)[0]
-    tasks, merged = job.row_tasks + job.block_tasks, -1
-    for worker in range(1, job.workers if tasks else 0):
-        head, task = divmod(job.batch * job.kv_heads * tasks * worker // job.workers, tasks)
-        if task and head != merged:
-            _merge(job_address, head, job.scratch)
-            merged = head
+@team.task_routine
+def _merge_head(jobs: int, count: int, head: int, worker: int) -> None:
+    for job in carray(pointer(jobs), count, JOB):
+        if head < job.batch * job.kv_heads:
+            _merge(job, head, _scratch_of(job, worker))
+            return
+        head -= job.batch * job.kv_heads
 
 
-@kernel(parallel=True)
-def attend_jobs(jobs: Any) -> None:
-    first, end = np.int64(jobs.ctypes.data), np.int64(jobs.ctypes.data) + jobs.nbytes
-    for worker in prange(jobs[0].workers):
-        for job in range(first, end, JOB_BYTES):
-            _work(job, np.int64(worker))
-    for job in range(first, end, JOB_BYTES):
-        _finish(job)
+def phases(jobs: Jobs) -> Any:
+    """[layers, 2, fields]: the spans of each layer's jobs, and then the merging."""
+    start, (step, _), count = jobs.records.ctypes.data, jobs.records.strides, jobs.records.shape[1]
+    return np.array(
+        [
+            (
+                _attend_span,
+                start + step * at,
+                count,
+                spans,
+                0,
+                0,
+                _merge_head,
+                start + step * at,
+                count,
+                heads,
+                0,
+                0,
+            )
+            for at, (spans, heads) in enumerate(jobs.tasks)
+        ],
+        dtype=np.int64,
+    ).reshape(len(jobs.tasks), 2, -1)
+
+
+def attend_jobs(jobs: Jobs) -> None:
+    """Those of one layer."""
+    with LOCK:
+        team.run(phases(jobs)[0], jobs.workers)

@@ -70,17 +70,16 @@ def _code_pairs(emit: Emitter, parts: list[ir.Value], bits: int, row: int, odd: 
     return codes
 
 
-def _side_by_side(emit: Emitter, upper: ir.Value, lower: ir.Value) -> list[tuple[ir.Value, list[int]]]:
-    """Two rows' pairs of bytes, in turns: a vector for each 16 columns, and which pairs it has.
+def _pair_groups(span: int) -> list[list[int]]:
+    """Which pairs of columns share a vector. Of 32 columns, those that x86 interleaves in one instruction."""
+    if span == LANES:
+        return [[*range(8)]]
+    return [[*range(at, at + 4), *range(at + 8, at + 12)] for at in (0, 4)]
 
-    Of 32 columns each vector takes the pairs that x86 can interleave in one instruction.
-    """
-    count = upper.type.count
-    groups = [range(8)] if count == 8 else [(*range(at, at + 4), *range(at + 8, at + 12)) for at in (0, 4)]
-    return [
-        (emit.shuffle(upper, lower, (at + row for at in group for row in (0, count))), list(group))
-        for group in groups
-    ]
+
+def _side_by_side(emit: Emitter, upper: ir.Value, lower: ir.Value, group: list[int]) -> ir.Value:
+    """Those pairs of bytes of two rows, in turns."""
+    return emit.shuffle(upper, lower, (at + row for at in group for row in (0, upper.type.count)))
 
 
 def _emit_mix_codes(builder: ir.IRBuilder, bits: int, count: int, *arguments: ir.Value) -> None:
@@ -114,7 +113,7 @@ def _emit_strip(
         [cgutils.alloca_once_value(builder, half.constant(0, I32)) for _ in range(span // 8)]
         for _ in range(count)
     ]
-    codes, first_weight = builder.add(matrix, column), weights
+    codes, first_weight, groups = builder.add(matrix, column), weights, _pair_groups(span)
     for width, height in ((bits + 1, tier), (bits, offset(builder, rows, (tier, -2))), (bits - 1, tier)):
         with loop(builder, I64(0), height, 16) as row:
             for line in range(0, 2 * span * width, 64):
@@ -122,8 +121,10 @@ def _emit_strip(
             builder.store(offset(builder, builder.load(ahead), (2 * span * width,)), ahead)
             start = offset(builder, codes, (builder.lshr(row, I64(3)), width, columns))
             loaded = [strip.load(offset(builder, start, (i, columns)), I16) for i in range(2 * width)]
-            groups = list(zip(*(_side_by_side(emit, *loaded[i::width]) for i in range(width)), strict=True))
-            parts = [[vector for vector, _ in group] for group in groups]
+            parts = [
+                [_side_by_side(emit, loaded[i], loaded[i + width], group) for i in range(width)]
+                for group in groups
+            ]
             for r in range(8):
                 pairs = [_code_pairs(emit, some, width, r, odd) for some in parts for odd in (0, 1)]
                 for v in range(count):
@@ -134,7 +135,7 @@ def _emit_strip(
                         builder.store(builder.add(builder.load(accumulator), product), accumulator)
         codes = offset(builder, codes, (builder.lshr(height, I64(3)), width, columns))
         first_weight = offset(builder, first_weight, (height, 2))
-    held = [2 * pair + odd for group in groups for odd in (0, 1) for pair in group[0][1]]  # the sums' columns
+    held = [2 * pair + odd for group in groups for odd in (0, 1) for pair in group]  # the sums' columns
     whole = Emitter(builder, span)
     for v in range(count):
         own = [builder.load(accumulator) for accumulator in sums[v]]

@@ -32,8 +32,8 @@ _CALL = """
     key_bits value_bits keys_per_channel rotation sinks sink_keys sink_values sink_positions
 """
 _OTHERS: list[Any] = [("scale", "f8"), ("softcap", "f8"), ("keys", _SIDE), ("values", _SIDE)]
-JOB = np.dtype(_whole_numbers("partials scratch workers") + _OTHERS + _whole_numbers(_CALL))
-_PACKING = struct.Struct(f"=3q2d{JOB.itemsize // 8 - 5}q")  # several times as fast as numpy's conversion
+JOB = np.dtype(_whole_numbers("partials scratch") + _OTHERS + _whole_numbers(_CALL))
+_PACKING = struct.Struct(f"=2q2d{JOB.itemsize // 8 - 4}q")  # several times as fast as numpy's conversion
 DECODED_TOKENS = 16  # of coded rows at a time, in a worker's scratch
 SCRATCH_SPANS = 3  # for each query head of a task: its scores, its weights, and those weights rounded
 _NO_BLOCKS: tuple[int, ...] = (0,) * 18
@@ -54,10 +54,19 @@ class Described(NamedTuple):
 
     fields: tuple[float, ...]  # those of JOB, from `scale` on
     share: int
+    heads: int  # KV heads, through the batch
+    spans: int  # through those heads
     partial_floats: int
 
 
-NO_JOB = Described((0,) * (JOB.itemsize // 8 - 3), 0, 0)
+NO_JOB = Described((0,) * (JOB.itemsize // 8 - 2), 0, 0, 0, 0)
+
+
+class Jobs(NamedTuple):
+    records: Any  # [layers, jobs that run together]
+    tasks: list[tuple[int, int]]  # by layer: its spans, and its heads
+    workers: int
+    scratch: Tensor  # from torch, so that the memory figures see it
 
 
 def describe(queries: Queries, rows: Rows, blocks: Blocks | None, scoring: Scoring) -> Described:
@@ -77,25 +86,23 @@ def describe(queries: Queries, rows: Rows, blocks: Blocks | None, scoring: Scori
         _address(scoring.sink_logits), _address(rows.scales), rows.length, rows.start,
         *block_fields,
     )  # fmt: skip
-    return Described(fields, share, batch * queries.heads * (row_tasks + block_tasks) * (value_dim + LANES))
+    spans = batch * kv_heads * (row_tasks + block_tasks)
+    return Described(fields, share, batch * kv_heads, spans, spans * share * (value_dim + LANES))
 
 
-def with_scratch(described: Sequence[Sequence[Described]]) -> tuple[Any, Tensor]:
-    """The records [layers, jobs that run together], and the memory that they work in.
-
-    It comes from torch, so that the memory figures see it.
-    """
+def with_scratch(described: Sequence[Sequence[Described]]) -> Jobs:
     workers, share = worker_count(), max(job.share for jobs in described for job in jobs)
     own = workers * (share * SCRATCH_SPANS + DECODED_TOKENS) * SPAN
     most = max(sum(job.partial_floats for job in jobs) for jobs in described)
-    scratch, records = torch.empty(own + most, dtype=torch.float32), bytearray()
+    scratch, records, tasks = torch.empty(own + most, dtype=torch.float32), bytearray(), []
     start = scratch.data_ptr()
     for jobs in described:
-        partials = start + 4 * own
+        partials, spans, heads = start + 4 * own, 0, 0
         for job in jobs:
-            records += _PACKING.pack(partials, start, workers, *job.fields)
-            partials += 4 * job.partial_floats
-    return np.ndarray((len(described), len(described[0])), JOB, records), scratch
+            records += _PACKING.pack(partials, start, *job.fields)
+            partials, spans, heads = partials + 4 * job.partial_floats, spans + job.spans, heads + job.heads
+        tasks.append((spans, heads))
+    return Jobs(np.ndarray((len(described), len(described[0])), JOB, records), tasks, workers, scratch)
 
 
 def _side(rows: Tensor, dim: int, coding: Coding | None) -> tuple[int, ...]:
