@@ -4,11 +4,13 @@
 give attention only grows by the new token, so a float32 copy that is written in place can stand in.
 """
 
+from collections.abc import Callable
+
 import torch
 from transformers.cache_utils import Cache
 
 from kvlens.caches.fused import FusedLayer
-from kvlens.caches.layer import Layer
+from kvlens.caches.layer import Layer, our_layers
 from kvlens.caches.size import Usage
 
 _BUCKET = 128
@@ -19,6 +21,7 @@ class Shortcut:
 
     def __init__(self, cache: Cache, may_copy: bool) -> None:
         self._real = cache
+        self._measured: tuple[list[int], Usage] | None = None  # it holds while no real layer has grown
         self._copies = {
             index: _Copy(layer)
             for index, layer in enumerate(cache.layers)
@@ -44,10 +47,14 @@ class Shortcut:
         """The real cache, perhaps without its newest exact tokens: only to be looked at."""
         return self._real
 
-    def with_lag(self, usage: Usage) -> Usage:
-        """The real cache's usage once it has caught up, from that of `as_it_lags()`."""
+    def usage(self, measure: Callable[[Cache], Usage]) -> Usage:
+        """The real cache's, once it has caught up."""
         if not self._copies:
-            return usage
+            return measure(self._real)
+        lengths = [layer.cumulative_length for layer in our_layers(self._real)]
+        if self._measured is None or self._measured[0] != lengths:
+            self._measured = lengths, measure(self._real)
+        usage = self._measured[1]
         copies = self._copies.values()
         tokens = max(copy.source.cumulative_length + copy.ahead for copy in copies)
         added = sum(copy.ahead * copy.token_bytes for copy in copies)

@@ -1,8 +1,9 @@
 """A cache's size, counted from the storage that it really holds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin
 
@@ -11,10 +12,15 @@ from kvlens.caches.layer import our_layers
 from kvlens.caches.tokenwise import TokenStore
 from kvlens.geometry import Geometry
 
+_PLAIN = {int, bool, str, type(None), torch.dtype, torch.device}
+
 
 def cache_bytes(cache: Cache) -> int:
     """Bytes of codes, scales, zero points, exact tokens and spare capacity. Takes any transformers cache."""
-    storages = (tensor.untyped_storage() for layer in cache.layers for tensor in _tensors(vars(layer)))
+    tensors: list[Tensor] = []
+    for layer in cache.layers:
+        _collect(vars(layer).values(), tensors)
+    storages = [tensor.untyped_storage() for tensor in tensors]
     return sum({(storage.device, storage.data_ptr()): storage.nbytes() for storage in storages}.values())
 
 
@@ -52,18 +58,19 @@ class Usage(NamedTuple):
         return figures | {"bits_per_value": bits / geometry.values_cached(self.cached_tokens, batch)}
 
 
-def _tensors(holder: Any) -> Iterator[Tensor]:
-    if isinstance(holder, Tensor):
-        # A tensor subclass, such as quanto's, reports its unpacked size: count what is inside it.
-        if hasattr(holder, "__tensor_flatten__"):
-            yield from _tensors([getattr(holder, name) for name in holder.__tensor_flatten__()[0]])
-        elif holder.ndim or holder.is_floating_point():  # not transformers' token counters
-            yield holder
-    elif isinstance(holder, Buffer):
-        yield holder.data
-    elif isinstance(holder, CacheLayerMixin | TokenStore):
-        yield from _tensors(vars(holder))
-    elif isinstance(holder, dict | list | tuple):
-        for item in holder.values() if isinstance(holder, dict) else holder:
-            if not isinstance(item, int | str | None):
-                yield from _tensors(item)
+def _collect(holders: Iterable[Any], tensors: list[Tensor]) -> None:
+    for holder in holders:
+        if type(holder) in _PLAIN:  # most are, and a comparison counts at every step
+            continue
+        if isinstance(holder, Buffer):
+            tensors.append(holder.data)
+        elif isinstance(holder, Tensor):
+            # A tensor subclass, such as quanto's, reports its unpacked size: count what is inside it.
+            if hasattr(holder, "__tensor_flatten__"):
+                _collect([getattr(holder, name) for name in holder.__tensor_flatten__()[0]], tensors)
+            elif holder.ndim or holder.is_floating_point():  # not transformers' token counters
+                tensors.append(holder)
+        elif isinstance(holder, dict | list | tuple):
+            _collect(holder.values() if isinstance(holder, dict) else holder, tensors)
+        elif isinstance(holder, CacheLayerMixin | TokenStore):
+            _collect(vars(holder).values(), tensors)

@@ -191,7 +191,7 @@ class LiveLane:
     def _measure_cache(self, peak: int | None) -> None:
         assert self.cache is not None
         lagging, geometry = self.cache.as_it_lags(), self.engine.geometry
-        usage = self.cache.with_lag(self.engine.usage(lagging))
+        usage = self.cache.usage(self.engine.usage)
         self._holds_codes = usage.quantized_tokens > 0
         self._notes = list(dict.fromkeys([*self._notes, *remarks_on(lagging)]))
         # A hybrid model's recurrent state is the same beside any cache, a 16-bit one included.
