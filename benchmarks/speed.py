@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from tqdm import tqdm
 from transformers import AutoModelForCausalLM, DynamicCache, QuantizedCache
 
 from benchmarks.common import SMALL, Target, finish, passages, print_environment, print_table, tokens_of
@@ -40,7 +41,7 @@ Turn = Callable[[int], object]  # takes the number of the round
 def take_turns(contenders: dict[str, Turn], rounds: int = ROUNDS) -> dict[str, list[float]]:
     """Seconds for each round, after one round of warm-up."""
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
-    for number in range(rounds + 1):
+    for number in tqdm(range(rounds + 1), unit="round", delay=60, leave=False):
         for name, turn in contenders.items():
             with collector_paused():
                 started = time.perf_counter()
@@ -97,7 +98,9 @@ def decode_rates(
     contenders = {f"`{spec}`": ours(spec) for spec in specs}
     contenders |= {f"llama.cpp, {cache_type}": peer(cache_type) for cache_type in ("f16", "q8_0", "q4_0")}
     contenders["llama.cpp, f16, no flash attention"] = peer("f16", flash_attention=False)
-    if release:
+    if release is None:
+        prefill.cache.reset()  # every cache is filled, and the float32 one is the largest
+    else:
         release("read", token_ids[:length])
         release("fill", "packed:4")
         contenders[RELEASED] = lambda number: release("step", "packed:4", fed(number))

@@ -180,9 +180,10 @@ class Plan:
         self._by_row = np.flatnonzero(self._phases[:, team.TASKS] == 0)
 
     def parts(self, step: Any, attention: Any, stops: list[int]) -> list[Any]:
-        """For one `STEP`, cut after the attention [layers, 2, fields] of each layer in `stops`."""
+        """For one `STEP`, cut after the `attention` phases of each layer in `stops`."""
         phases = self._phases.copy()
         phases[:, team.CONTEXT], phases[self._by_row, team.TASKS] = step.ctypes.data, step["batch"]
-        phases[:-2].reshape(len(attention), self._EACH, -1)[:, self._ATTENTION] = attention
+        by_layer = phases[:-2].reshape(len(attention) // 2, self._EACH, -1)
+        by_layer[:, self._ATTENTION] = attention.reshape(len(by_layer), 2, -1)
         cuts = [0, *(stop * self._EACH + self._ATTENTION.stop for stop in stops), len(phases)]
         return [phases[start:end] for start, end in pairwise(cuts)]

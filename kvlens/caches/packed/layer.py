@@ -154,11 +154,12 @@ class PackedLayer(FusedLayer):
             real = torch.ones(self.rows, self.key_rows.count, dtype=torch.bool, device=self.device)
             overlap = min(known.shape[1], real.shape[1])
             real[:, -overlap:] = known[:, -overlap:]
+        metric = None if self.focus is None else metric_of(self.focus)
         for first in range(0, ready, TOKENS_A_PASS):
             part = slice(first, min(ready, first + TOKENS_A_PASS))
             position = self.cumulative_length - self.key_rows.count + first
             keys, values = self.key_rows.data[:, :, part], self.value_rows.data[:, :, part]
-            self._quantize(keys, values, None if real is None else real[:, part], position)
+            self._quantize(keys, values, None if real is None else real[:, part], position, metric)
         self._drop_oldest_rows(ready)
 
     def _forget_expired(self) -> None:
@@ -172,7 +173,9 @@ class PackedLayer(FusedLayer):
         if rows_start < self.keep_from:
             self._drop_oldest_rows(self.keep_from - rows_start)
 
-    def _quantize(self, keys: Tensor, values: Tensor, real: Tensor | None, position: int) -> None:
+    def _quantize(
+        self, keys: Tensor, values: Tensor, real: Tensor | None, position: int, metric: Tensor | None
+    ) -> None:
         recipe, tokens, counted = self.recipe, keys.shape[2], real
         if self.known_sinks is None:
             if real is None:
@@ -181,9 +184,7 @@ class PackedLayer(FusedLayer):
                     self.known_sinks = range(position, position + recipe.sinks)
             counted = real & ~self._take_sinks(keys, values, real, position)
         quantize = quantizer(self.device, keys.shape[3], values.shape[3], recipe)
-        made = quantize(
-            keys, values, counted, position, recipe, None if self.focus is None else metric_of(self.focus)
-        )
+        made = quantize(keys, values, counted, position, recipe, metric)
         for name, buffer in self.parts.items():
             buffer.append(getattr(made, name))
         self.block_starts += range(position, position + tokens, recipe.group)

@@ -5,9 +5,11 @@ that share that KV head, and the partial results are then merged. Spans have a f
 result does not depend on the number of threads, or on the other jobs of a call.
 """
 
+import ctypes
 from typing import Any
 
 import numpy as np
+import torch
 from numba import carray
 from torch import Tensor
 
@@ -56,8 +58,10 @@ def attend(query: Tensor, rows: Rows, blocks: Blocks | None, scoring: Scoring) -
     query, (batch, heads) = query.float().contiguous(), query.shape[:2]
     if scoring.bias is not None:
         scoring = scoring._replace(bias=scoring.bias.contiguous().expand(batch, heads, 1, -1))
-    rows = rows._replace(keys=_addressable(rows.keys), values=_addressable(rows.values))
-    out = query.new_empty(batch, heads, 1, rows.dims[1])
+    if not (rows.keys.is_contiguous() and rows.values.is_contiguous()):
+        rows = rows._replace(keys=_addressable(rows.keys), values=_addressable(rows.values))
+    key_dim, value_dim = rows.dims
+    out = torch.empty_like(query) if key_dim == value_dim else query.new_empty(batch, heads, 1, value_dim)
     asked = Queries(query.data_ptr(), query.stride(0), heads, out.data_ptr())
     attend_jobs(with_scratch([[describe(asked, rows, blocks, scoring)]]))
     return out
@@ -391,31 +395,16 @@ def _merge_head(jobs: int, count: int, head: int, worker: int) -> None:
 
 
 def phases(jobs: Jobs) -> Any:
-    """[layers, 2, fields]: the spans of each layer's jobs, and then the merging."""
-    start, (step, _), count = jobs.records.ctypes.data, jobs.records.strides, jobs.records.shape[1]
-    return np.array(
-        [
-            (
-                _attend_span,
-                start + step * at,
-                count,
-                spans,
-                0,
-                0,
-                _merge_head,
-                start + step * at,
-                count,
-                heads,
-                0,
-                0,
-            )
-            for at, (spans, heads) in enumerate(jobs.tasks)
-        ],
-        dtype=np.int64,
-    ).reshape(len(jobs.tasks), 2, -1)
+    """Two for each layer: the spans of its jobs, and then the merging."""
+    start, plan = ctypes.addressof(ctypes.c_char.from_buffer(jobs.memory)), []
+    for offset, count, spans, heads in jobs.layers:
+        plan += [
+            (_attend_span, start + offset, count, spans, 0, 0),
+            (_merge_head, start + offset, count, heads, 0, 0),
+        ]
+    return np.array(plan, dtype=np.int64)
 
 
 def attend_jobs(jobs: Jobs) -> None:
-    """Those of one layer."""
     with LOCK:
-        team.run(phases(jobs)[0], jobs.workers)
+        team.run(phases(jobs), jobs.workers)

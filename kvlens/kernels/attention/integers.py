@@ -55,19 +55,22 @@ def round_weights(weights: int, rows: int, bits: int, added: Any, out: int) -> N
     floats(out + _UNIT_AT)[0], floats(out + _UNIT_AT)[1] = unit, total(added + lost * splat(unit * middle))
 
 
-def _code_pairs(emit: Emitter, parts: list[ir.Value], bits: int, row: int, odd: int) -> ir.Value:
-    """Rows `row` and `row + 8` side by side as int16, in the even or the odd columns."""
+def _code_pairs(emit: Emitter, parts: list[ir.Value], bits: int, row: int) -> tuple[ir.Value, ir.Value]:
+    """Rows `row` and `row + 8` side by side as int16: the even columns plus 256 times the odd, and the odd.
+
+    Taking the odd ones out once, from the sums, is cheaper. Those wrap around, and the difference is exact.
+    """
     builder, (part, shift) = emit.builder, divmod(row * bits, 8)
 
     def field(source: ir.Value, down: int, mask: int) -> ir.Value:
         moved = (builder.lshr if down >= 0 else builder.shl)(source, emit.constant(abs(down), I16))
-        return builder.and_(moved, emit.constant(mask, I16))
+        return builder.and_(moved, emit.constant(mask * 0x101, I16))
 
     here = min(bits, 8 - shift)
-    codes = field(parts[part], 8 * odd + shift, 2**here - 1)
+    both = field(parts[part], shift, 2**here - 1)
     if here < bits:
-        codes = builder.or_(codes, field(parts[part + 1], 8 * odd - here, 2**bits - 2**here))
-    return codes
+        both = builder.or_(both, field(parts[part + 1], -here, 2**bits - 2**here))
+    return both, builder.lshr(both, emit.constant(8, I16))
 
 
 def _pair_groups(span: int) -> list[list[int]]:
@@ -108,7 +111,7 @@ def _emit_strip(
     """`span` columns, down all rows. `ahead` points to the address to prefetch next."""
     weights, tier, matrix, rows, columns, out, out_stride = arguments
     emit, half, strip = Emitter(builder), Emitter(builder, LANES // 2), Emitter(builder, span // 2)
-    # [vector][16 columns' even or odd ones]
+    # [vector][the two of `_code_pairs`, for each 16 columns]
     sums = [
         [cgutils.alloca_once_value(builder, half.constant(0, I32)) for _ in range(span // 8)]
         for _ in range(count)
@@ -126,7 +129,7 @@ def _emit_strip(
                 for group in groups
             ]
             for r in range(8):
-                pairs = [_code_pairs(emit, some, width, r, odd) for some in parts for odd in (0, 1)]
+                pairs = [pair for some in parts for pair in _code_pairs(emit, some, width, r)]
                 for v in range(count):
                     at = offset(builder, first_weight, (v * WEIGHTS_BYTES + 4 * r,), (row, 2))
                     both = half.splat(builder.load(builder.inttoptr(at, I32.as_pointer())))
@@ -139,7 +142,10 @@ def _emit_strip(
     whole = Emitter(builder, span)
     for v in range(count):
         own = [builder.load(accumulator) for accumulator in sums[v]]
-        joined = [emit.shuffle(even, odd, range(16)) for even, odd in zip(own[::2], own[1::2], strict=True)]
+        joined = [
+            emit.shuffle(builder.sub(both, builder.shl(odd, half.constant(8, I32))), odd, range(16))
+            for both, odd in zip(own[::2], own[1::2], strict=True)
+        ]
         ordered = emit.shuffle(joined[0], joined[-1], map(held.index, range(span)))
         unit, added = (
             whole.splat(emit.load_scalar(offset(builder, weights, (v * WEIGHTS_BYTES + _UNIT_AT + at,))))

@@ -63,10 +63,14 @@ NO_JOB = Described((0,) * (JOB.itemsize // 8 - 2), 0, 0, 0, 0)
 
 
 class Jobs(NamedTuple):
-    records: Any  # [layers, jobs that run together]
-    tasks: list[tuple[int, int]]  # by layer: its spans, and its heads
+    memory: bytearray  # the records [layers, jobs that run together]
+    layers: list[tuple[int, int, int, int]]  # each one's offset in that memory, jobs, spans and heads
     workers: int
     scratch: Tensor  # from torch, so that the memory figures see it
+
+    @property
+    def records(self) -> Any:
+        return np.frombuffer(self.memory, JOB).reshape(len(self.layers), -1)
 
 
 def describe(queries: Queries, rows: Rows, blocks: Blocks | None, scoring: Scoring) -> Described:
@@ -91,18 +95,21 @@ def describe(queries: Queries, rows: Rows, blocks: Blocks | None, scoring: Scori
 
 
 def with_scratch(described: Sequence[Sequence[Described]]) -> Jobs:
-    workers, share = worker_count(), max(job.share for jobs in described for job in jobs)
+    layers, share, most = [], 0, 0
+    for jobs in described:
+        _, shares, heads, spans, partial_floats = zip(*jobs, strict=True)
+        layers.append((len(layers) * len(jobs) * JOB.itemsize, len(jobs), sum(spans), sum(heads)))
+        share, most = max(share, *shares), max(most, sum(partial_floats))
+    workers, memory = worker_count(), bytearray()
     own = workers * (share * SCRATCH_SPANS + DECODED_TOKENS) * SPAN
-    most = max(sum(job.partial_floats for job in jobs) for jobs in described)
-    scratch, records, tasks = torch.empty(own + most, dtype=torch.float32), bytearray(), []
+    scratch = torch.empty(own + most, dtype=torch.float32)
     start = scratch.data_ptr()
     for jobs in described:
-        partials, spans, heads = start + 4 * own, 0, 0
+        partials = start + 4 * own
         for job in jobs:
-            records += _PACKING.pack(partials, start, *job.fields)
-            partials, spans, heads = partials + 4 * job.partial_floats, spans + job.spans, heads + job.heads
-        tasks.append((spans, heads))
-    return Jobs(np.ndarray((len(described), len(described[0])), JOB, records), tasks, workers, scratch)
+            memory += _PACKING.pack(partials, start, *job.fields)
+            partials += 4 * job.partial_floats
+    return Jobs(memory, layers, workers, scratch)
 
 
 def _side(rows: Tensor, dim: int, coding: Coding | None) -> tuple[int, ...]:
