@@ -96,9 +96,9 @@ def describe(queries: Queries, rows: Rows, blocks: Blocks | None, scoring: Scori
 
 def with_scratch(described: Sequence[Sequence[Described]]) -> Jobs:
     layers, share, most = [], 0, 0
-    for jobs in described:
+    for index, jobs in enumerate(described):
         _, shares, heads, spans, partial_floats = zip(*jobs, strict=True)
-        layers.append((len(layers) * len(jobs) * JOB.itemsize, len(jobs), sum(spans), sum(heads)))
+        layers.append((index * len(jobs) * JOB.itemsize, len(jobs), sum(spans), sum(heads)))
         share, most = max(share, *shares), max(most, sum(partial_floats))
     workers, memory = worker_count(), bytearray()
     own = workers * (share * SCRATCH_SPANS + DECODED_TOKENS) * SPAN
