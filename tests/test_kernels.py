@@ -46,6 +46,16 @@ def test_the_fused_kernel_matches_the_torch_path(case):
     torch.testing.assert_close(attention_cpu.attend(*case), unfused.attend(*case), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("bits", [2, 3, 4])
+@pytest.mark.parametrize("dim", [16, 32, 64, 80])
+def test_the_largest_codes_under_the_largest_weights_do_not_overflow(bits, dim):
+    query, rows, blocks, scoring = random_case(0, bits=(bits, bits), dim=dim, group=256, sinks=0)
+    blocks.value_codes.fill_(255)
+    blocks.value_grids[:, :, :, 0] = 2**-bits
+    case = (torch.zeros_like(query), rows, blocks, scoring)
+    torch.testing.assert_close(attention_cpu.attend(*case), unfused.attend(*case), rtol=1e-4, atol=1e-4)
+
+
 @settings(seeded, max_examples=50)
 @given(cases)
 def test_the_torch_path_matches_textbook_attention(case):

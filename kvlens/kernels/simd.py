@@ -12,7 +12,7 @@ from typing import Any
 import numba
 from llvmlite import binding, ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, codegen
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 16
@@ -22,7 +22,7 @@ F32, I8, I16, I32, I64 = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntTy
 
 def _has_feature(name: str) -> bool:
     features = numba.config.CPU_FEATURES
-    return f"+{name}" in (binding.get_host_cpu_features().flatten() if features is None else features)
+    return f"+{name}" in (codegen.get_host_cpu_features() if features is None else features)
 
 
 IS_ARM = platform.machine().lower() in ("arm64", "aarch64")
@@ -30,10 +30,11 @@ IS_ARM = platform.machine().lower() in ("arm64", "aarch64")
 NATIVE_HALF = IS_ARM or _has_feature("f16c")
 # AVX-512's registers hold 32 of our vectors; those of AVX2 and of NEON hold 8.
 MANY_REGISTERS = _has_feature("avx512f")
-HAS_AVX2 = _has_feature("avx2")
+HAS_AVX2, HAS_VNNI = _has_feature("avx2"), _has_feature("avx512vnni")
 # AMD, which alone has SSE4a, is fastest with a non-temporal prefetch (0). On Intel that reads the weights
 # over a third slower than a prefetch into L2 (2).
 PREFETCH_LOCALITY = 0 if _has_feature("sse4a") else 2
+binding.initialize_native_asmparser()  # for `add_pairs`
 
 
 class Emitter:
@@ -113,13 +114,19 @@ class Emitter:
         for row, numbers in enumerate(rows):
             self.store(builder.add(out, builder.mul(out_step, I64(row))), numbers)
 
-    def multiply_pairs(self, left: ir.Value, right: ir.Value) -> ir.Value:
-        """16 int16 products, added two by two into 8 int32. With VNNI, LLVM fuses the next addition."""
+    def add_pairs(self, sums: ir.Value, left: ir.Value, right: ir.Value) -> ir.Value:
+        """Each int32 of `sums` plus two int16 products, wrapping around. They are 8, or with VNNI 16."""
         builder = self.builder
+        if HAS_VNNI:  # as assembly, since LLVM would split it into a product and a sum
+            kind = ir.FunctionType(sums.type, [sums.type, left.type, right.type])
+            return builder.asm(
+                kind, "vpdpwssd $3, $2, $0", "=v,0,v,v", [sums, left, right], side_effect=False
+            )
         if HAS_AVX2:
-            return self.call("llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), left, right)
+            return builder.add(sums, self.call("llvm.x86.avx2.pmadd.wd", sums.type, left, right))
         products = builder.mul(*(builder.sext(side, ir.VectorType(I32, 16)) for side in (left, right)))
-        return builder.add(*(self.shuffle(products, products, range(odd, 16, 2)) for odd in (0, 1)))
+        even, odd = (self.shuffle(products, products, range(first, 16, 2)) for first in (0, 1))
+        return builder.add(sums, builder.add(even, odd))
 
     def store_pairs(self, address: ir.Value, x: ir.Value) -> None:
         """The nearest whole numbers as int16, in the order 0, 8, 1, 9 and so on."""

@@ -1,7 +1,7 @@
 """`mix_rows` on codes of up to 5 bits, in integers: out[v, c] = sum over r of weights[v, r] * codes[r, c].
 
 Widening each code to a float costs more than reading it. Here the weights are rounded to 16 bits instead,
-and one instruction multiplies 16 codes. Weights of 8 bits would be faster, but their rounding
+and one instruction multiplies 16 or 32 codes. Weights of 8 bits would be faster, but their rounding
 would show beside that of the codes.
 """
 
@@ -16,6 +16,7 @@ from kvlens.kernels.jit import helper, routine
 from kvlens.kernels.layout import SPAN
 from kvlens.kernels.products import MOST_MIXED, PREFETCH_BYTES
 from kvlens.kernels.simd import (
+    HAS_VNNI,
     I16,
     I32,
     I64,
@@ -74,10 +75,10 @@ def _code_pairs(emit: Emitter, parts: list[ir.Value], bits: int, row: int) -> tu
 
 
 def _pair_groups(span: int) -> list[list[int]]:
-    """Which pairs of columns share a vector. Of 32 columns, those that x86 interleaves in one instruction."""
+    """Which pairs of columns share a vector. Of 32 or 64, those that x86 interleaves in one instruction."""
     if span == LANES:
         return [[*range(8)]]
-    return [[*range(at, at + 4), *range(at + 8, at + 12)] for at in (0, 4)]
+    return [[pair for pair in range(span // 2) if pair // 4 % 2 == upper] for upper in (0, 1)]
 
 
 def _side_by_side(emit: Emitter, upper: ir.Value, lower: ir.Value, group: list[int]) -> ir.Value:
@@ -90,11 +91,11 @@ def _emit_mix_codes(builder: ir.IRBuilder, bits: int, count: int, *arguments: ir
     # The first strip touches every line of the matrix, so what is prefetched lies beyond it.
     beyond = offset(builder, matrix, (builder.lshr(rows, I64(3)), bits, columns), (PREFETCH_BYTES,))
     ahead = cgutils.alloca_once_value(builder, beyond)
-    bulk = I64(0)
-    if count <= (MOST_MIXED if MANY_REGISTERS else 2):  # else the sums of 32 columns would spill
-        bulk = builder.and_(columns, I64(-2 * LANES))
-        with loop(builder, I64(0), bulk, 2 * LANES) as column:
-            _emit_strip(builder, bits, count, column, 2 * LANES, ahead, *arguments)
+    bulk, span = I64(0), (4 if HAS_VNNI else 2) * LANES
+    if count <= (MOST_MIXED if MANY_REGISTERS else 2):  # else a wide strip's sums would spill
+        bulk = builder.and_(columns, I64(-span))
+        with loop(builder, I64(0), bulk, span) as column:
+            _emit_strip(builder, bits, count, column, span, ahead, *arguments)
     with loop(builder, bulk, columns, LANES) as column:
         _emit_strip(builder, bits, count, column, LANES, ahead, *arguments)
 
@@ -110,13 +111,13 @@ def _emit_strip(
 ) -> None:
     """`span` columns, down all rows. `ahead` points to the address to prefetch next."""
     weights, tier, matrix, rows, columns, out, out_stride = arguments
-    emit, half, strip = Emitter(builder), Emitter(builder, LANES // 2), Emitter(builder, span // 2)
-    # [vector][the two of `_code_pairs`, for each 16 columns]
+    codes, first_weight, groups = builder.add(matrix, column), weights, _pair_groups(span)
+    emit, half, strip = (Emitter(builder, lanes) for lanes in (2 * len(groups[0]), len(groups[0]), span // 2))
+    # [vector][the two of `_code_pairs`, for each group]
     sums = [
-        [cgutils.alloca_once_value(builder, half.constant(0, I32)) for _ in range(span // 8)]
+        [cgutils.alloca_once_value(builder, half.constant(0, I32)) for _ in range(2 * len(groups))]
         for _ in range(count)
     ]
-    codes, first_weight, groups = builder.add(matrix, column), weights, _pair_groups(span)
     for width, height in ((bits + 1, tier), (bits, offset(builder, rows, (tier, -2))), (bits - 1, tier)):
         with loop(builder, I64(0), height, 16) as row:
             for line in range(0, 2 * span * width, 64):
@@ -132,10 +133,10 @@ def _emit_strip(
                 pairs = [pair for some in parts for pair in _code_pairs(emit, some, width, r)]
                 for v in range(count):
                     at = offset(builder, first_weight, (v * WEIGHTS_BYTES + 4 * r,), (row, 2))
-                    both = half.splat(builder.load(builder.inttoptr(at, I32.as_pointer())))
+                    two = builder.load(builder.inttoptr(at, I32.as_pointer()))
+                    both = builder.bitcast(half.splat(two), emit.vector(I16))
                     for accumulator, pair in zip(sums[v], pairs, strict=True):
-                        product = emit.multiply_pairs(pair, builder.bitcast(both, emit.vector(I16)))
-                        builder.store(builder.add(builder.load(accumulator), product), accumulator)
+                        builder.store(emit.add_pairs(builder.load(accumulator), pair, both), accumulator)
         codes = offset(builder, codes, (builder.lshr(height, I64(3)), width, columns))
         first_weight = offset(builder, first_weight, (height, 2))
     held = [2 * pair + odd for group in groups for odd in (0, 1) for pair in group]  # the sums' columns
@@ -143,7 +144,7 @@ def _emit_strip(
     for v in range(count):
         own = [builder.load(accumulator) for accumulator in sums[v]]
         joined = [
-            emit.shuffle(builder.sub(both, builder.shl(odd, half.constant(8, I32))), odd, range(16))
+            emit.shuffle(builder.sub(both, builder.shl(odd, half.constant(8, I32))), odd, range(emit.lanes))
             for both, odd in zip(own[::2], own[1::2], strict=True)
         ]
         ordered = emit.shuffle(joined[0], joined[-1], map(held.index, range(span)))
