@@ -46,6 +46,7 @@ class StepLayers:
             except Exception as error:  # no memory for a new bucket, say
                 self.faults[number] = error
         self.jobs = with_scratch(described)
+        self._views: dict[int, tuple[Tensor, ...]] = {}  # by cache; every layer uses the same buffer
 
     @property
     def stops(self) -> list[int]:
@@ -53,8 +54,7 @@ class StepLayers:
 
     def attend_in_python(self, index: int) -> None:
         for number in self._listeners[index]:
-            heads = self._attended[number].shape[1]
-            self._queries[number, index] = self._qkv[number][:, :heads].clone()
+            self._queries[number, index] = self._query_key_value(number)[0].clone()
         for number in self._in_python[index]:
             if number not in self.faults:
                 try:
@@ -62,9 +62,14 @@ class StepLayers:
                 except Exception as error:  # a backend's library can fail in any way
                     self.faults[number] = error
 
+    def _query_key_value(self, number: int) -> tuple[Tensor, ...]:
+        if number not in self._views:
+            qkv, heads = self._qkv[number], self._attended[number].shape[1]
+            self._views[number] = qkv[:, :heads], *qkv[:, heads:].chunk(2, dim=1)
+        return self._views[number]
+
     def _attend(self, layer: Any, number: int) -> Tensor:
-        qkv, heads = self._qkv[number], self._attended[number].shape[1]
-        query, (new_keys, new_values) = qkv[:, :heads], qkv[:, heads:].chunk(2, dim=1)
+        query, new_keys, new_values = self._query_key_value(number)
         keys, values = layer.update(new_keys, new_values)
         if isinstance(keys, Handle):
             return keys.attend(query, None, self._scoring.scale)
