@@ -106,7 +106,7 @@ def test_only_claims_that_rest_on_a_clock_are_left_to_the_benchmark():
         for claim in finding.claims
         if Reading(each, recorded_run(each)).is_timed(claim)
     }
-    assert timed == {"stock_speed < 0.9", "packed_over_stock > 1.1", "packed_speed < 1.5"}
+    assert timed == {"stock_speed < 0.9", "packed_over_stock > 1.1", "packed_over_half < 1.25"}
 
 
 def test_a_run_that_contradicts_the_lesson_is_not_explained_away():
