@@ -26,7 +26,9 @@ class Peer:
     def __init__(self, path: Path, cache_type: str, flash_attention: bool, capacity: int) -> None:
         llama_cpp.llama_log_set(_discard_log, None)
         llama_cpp.llama_backend_init()
-        model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+        loading = llama_cpp.llama_model_default_params()
+        loading.use_extra_bufts = False  # weights repacked for AMX decode more slowly, and are a copy each
+        model = llama_cpp.llama_model_load_from_file(bytes(path), loading)
         assert model is not None
         settings = llama_cpp.llama_context_default_params()
         settings.n_ctx, settings.n_seq_max, settings.kv_unified = capacity, capacity // CHUNK + 1, True
