@@ -1,5 +1,9 @@
 """Driving a model through a cache."""
 
+import os
+import subprocess
+import sys
+
 import torch
 
 from kvlens.caches import BACKENDS, parse_spec, unavailable_reason
@@ -70,3 +74,9 @@ def through_layer(spec, keys, values=None):
 
 def relative_error(found, expected):
     return float((found - expected).norm() / expected.norm())
+
+
+def run_python(code, **environment):
+    return subprocess.run(
+        [sys.executable, "-c", code], env={**os.environ, **environment}, capture_output=True, text=True
+    )

@@ -1,9 +1,5 @@
 """The stock backends against transformers' own caches."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 from transformers import QuantizedCache, cache_utils
@@ -13,7 +9,7 @@ from kvlens import InputError, cache_bytes, make_cache, parse_spec
 from kvlens.caches import BACKENDS, check_cache, unavailable_reason
 from kvlens.caches.backend import Workload
 from kvlens.geometry import Geometry
-from tests.helpers import decode, generate, relative_error, runnable
+from tests.helpers import decode, generate, relative_error, run_python, runnable
 
 STOCK = {
     "quanto:4": ("quanto", {"nbits": 4}),
@@ -81,12 +77,6 @@ def test_in_generate_an_impossible_length_gets_a_clear_error():
     model = tiny_model()
     with pytest.raises(InputError, match="must divide"):
         generate(model, random_tokens(33), make_cache("quanto:4,axis_key=-1", model))
-
-
-def run_python(code, **environment):
-    return subprocess.run(
-        [sys.executable, "-c", code], env={**os.environ, **environment}, capture_output=True, text=True
-    )
 
 
 def test_quanto_needs_no_compiler():

@@ -10,6 +10,7 @@ from kvlens.caches import predict_bytes
 from kvlens.caches.feeding import call_model
 from kvlens.engines.memory import peak_allocated
 from kvlens.geometry import Geometry, LayerShape
+from kvlens.kernels import quantizers
 from kvlens.kernels.attention.unfused import materialize
 from tests.helpers import decode, generate, relative_error
 
@@ -249,3 +250,10 @@ def test_a_window_slides_on_after_assisted_generation():
     first_turn = generate(model, random_tokens(60), cache, prompt_lookup_num_tokens=3)
     generate(model, torch.cat([first_turn, random_tokens(600)], dim=1), cache, new_tokens=2)
     assert cache.layers[0].inner.held_tokens <= 48 + 256
+
+
+def test_a_prompt_too_short_to_flush_still_gets_the_flush_compiled():
+    quantizers._on_cpu.cache_clear()
+    layer = parse_spec("packed:4").backend.make_layer(LayerShape(0, 2, 64, 64))
+    layer.fill(*torch.ones(2, 1, 2, 5, 64))
+    assert (layer.quantized_tokens, quantizers._on_cpu.cache_info().currsize) == (0, 1)

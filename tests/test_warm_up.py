@@ -8,6 +8,7 @@ from components.shell import warm_up
 from kvlens.errors import InputError
 from kvlens.runner import Runner
 from kvlens.runs import Progress
+from tests.helpers import run_python
 from tests.pages import Tab
 from tests.sample_run import sample_run
 from tests.test_runner import DONE, finishes, until
@@ -50,6 +51,16 @@ def test_its_failure_is_a_quiet_line_until_someone_runs(tab, monkeypatch):
     assert "could not be got ready" in tab.send()["status"] and tab.text("notice") == ""
     until(tab.services.runner.submit(finishes))
     assert tab.send()["status"] == ""
+
+
+def test_the_page_is_laid_out_before_anything_is_compiled():
+    code = (
+        "import sys; from components import launch\n"
+        "launch.serve = lambda services, *_: (launch.build(services), sys.exit('numba' in sys.modules))\n"
+        "launch.launch(); sys.exit('The page was not laid out.')"
+    )
+    result = run_python(code, **{warm_up.SWITCH: "0"})
+    assert result.returncode == 0, result.stderr
 
 
 def test_it_can_be_turned_off(tab, monkeypatch):

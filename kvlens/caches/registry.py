@@ -40,7 +40,8 @@ def register(backend: _Backend) -> _Backend:
 
 def unavailable_reason(name: str) -> str | None:
     """Why a backend does not work here, and the fix. It is judged by a round trip, not by version numbers."""
-    return LANES[name].missing_part() or _round_trip_fault(LANES[name])
+    backend = LANES[name]  # the menus ask before the page is served, so nothing may be compiled here
+    return backend.missing_part() or (None if backend.compiles else _round_trip_fault(backend))
 
 
 @cache

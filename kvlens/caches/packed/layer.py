@@ -68,6 +68,8 @@ class PackedLayer(FusedLayer):
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         super().lazy_initialization(key_states, value_states)
+        # Compiled now, since after a short prompt the first flush is a step on somebody's clock.
+        quantizer(self.device, key_states.shape[3], value_states.shape[3], self.recipe)
         if self.wants_queries and self.focus is None:  # until it hears any, all errors weigh alike
             shape = *key_states.shape[:2], RANK + 1, key_states.shape[3]
             self.focus = key_states.new_zeros(shape, dtype=torch.float16)
