@@ -18,6 +18,7 @@ from benchmarks.gguf_files import write_gguf
 from kvlens import InputError, parse_spec, presets
 from kvlens.caches.backend import Workload
 from kvlens.engines import EngineStore
+from kvlens.engines.llamacpp.process import LlamaCppError, Process
 from kvlens.experiments.compare import compare
 from kvlens.experiments.compare.snippet import python_snippet
 from kvlens.report.runs import provenance
@@ -123,6 +124,20 @@ def test_the_header_accounts_for_all_that_llama_cpp_holds(tmp_path, family):
         usage = engine.usage(cache)
         assert usage.figures(engine.geometry)["bits_per_value"] == bits
         assert 0 < cache.state_bytes() - usage.cache_bytes < 16 * 250 + 200
+
+
+def test_a_model_that_dies_of_repacked_weights_runs_without_and_says_so(file, monkeypatch):
+    assert "--no-repack" not in EngineStore().get_any(file).environment().engine_note
+    ask = Process.ask
+
+    def dying(process, method, *arguments):
+        if method == "open" and process.repacks:
+            raise LlamaCppError("llama.cpp stopped: GGML_ASSERT(*cur_backend_id != -1) failed")
+        return ask(process, method, *arguments)
+
+    monkeypatch.setattr(Process, "ask", dying)
+    run = finished(file, ["q8_0"], max_new_tokens=4)
+    assert [len(lane.token_ids) for lane in run.lanes] == [4, 4] and "--no-repack" in provenance(run)
 
 
 def test_a_context_grows_and_its_copies_go_their_own_way(tmp_path):

@@ -37,6 +37,7 @@ FULL = parse_spec("full")
 SCORED_A_PASS = 256  # bounds the memory that their logits take
 # llama.cpp's count has so many bytes at most for each token's position, and for each layer's description.
 _BOOKKEEPING = 96
+_NO_CHANGE = 1e-9  # nats
 
 
 def open_gguf(model: GgufModel, device: str, watch: Watch, make_room: Callable[[int], None]) -> ModelEngine:
@@ -73,7 +74,13 @@ class LlamaCppEngine(ModelEngine):
     ) -> None:
         self._paths, self._header, self.geometry = paths, header, geometry
         self._process = Process(paths[0], may_use_gpu)
-        vocabulary = self._process.ask_watching(watch, Progress("Loading it into llama.cpp"), "vocabulary")
+        loading = Progress("Loading it into llama.cpp")
+        vocabulary = self._process.ask_watching(watch, loading, "vocabulary")
+        try:
+            Context(self._process, FULL, F16, 1).decode([0], watching=(watch, loading))
+        except LlamaCppError:  # some models stop it once their weights are repacked for the processor
+            self._process = Process(paths[0], may_use_gpu, repacks=False)
+            self._process.ask_watching(watch, loading, "close", [])
         self.tokenizer: Any = taking_plain_text(GgufTokenizer(self._process, header, vocabulary))
         self._stop_tokens: set[int] = vocabulary["stops"]
         self._last_prefill: Prefill | None = None
@@ -86,6 +93,7 @@ class LlamaCppEngine(ModelEngine):
         """With quantized weights llama.cpp rounds each layer's input, which magnifies the least change.
 
         This is the KL between reading tokens together and one at a time, with the f16 cache both times.
+        Where it sums alike either way, as with AMX, the change is to an f32 cache instead.
         """
         progress = Progress("Measuring what llama.cpp's rounding does by itself")
         ids = self.tokenizer(presets.prompts()[0].text)["input_ids"][: READ + SCORED]
@@ -93,7 +101,11 @@ class LlamaCppEngine(ModelEngine):
         together.decode(ids[:-SCORED], watching=(watch, progress))
         alone = together.copy()
         steps = [alone.decode([token], watching=(watch, progress)) for token in ids[-SCORED:]]
-        return mean_kl(together.decode(ids[-SCORED:], SCORED, (watch, progress)), torch.cat(steps))
+        logits = together.decode(ids[-SCORED:], SCORED, (watch, progress))
+        if (floor := mean_kl(logits, torch.cat(steps))) is None or floor > _NO_CHANGE:
+            return floor
+        wider = Context(self._process, FULL, Format(("f32", "f32"), F16.rotate), len(ids))
+        return mean_kl(logits, wider.decode(ids, SCORED, (watch, progress)))
 
     def check_cache(self, spec: CacheSpec, workload: Workload) -> None:
         """llama.cpp itself is asked, by running a token. If it dies of that, no lane has begun yet."""
@@ -202,6 +214,8 @@ class LlamaCppEngine(ModelEngine):
     def environment(self) -> Environment:
         build = self._process.build
         note = f"The weights are {self._header.weight_format}, and the reference is the f16 cache."
+        if not self._process.repacks:
+            note += " It could not run this model on repacked weights, so this is as with --no-repack."
         if self._kl_floor:
             note += (
                 f" With such weights any change at all costs about {self._kl_floor:.2g} nats of KL, "

@@ -24,8 +24,8 @@ class LlamaCppError(InputError):
 
 
 class Process:
-    def __init__(self, path: Path, may_use_gpu: bool) -> None:
-        self._model = (str(path), may_use_gpu)
+    def __init__(self, path: Path, may_use_gpu: bool, repacks: bool = True) -> None:
+        self._model, self.repacks = (str(path), may_use_gpu, repacks), repacks
         self._child: _Child | None = None
         self._lock = threading.Lock()
         self._unused: list[int] = []  # contexts to close
