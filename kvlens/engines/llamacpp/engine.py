@@ -76,17 +76,17 @@ class LlamaCppEngine(ModelEngine):
         self._process = Process(paths[0], may_use_gpu)
         loading = Progress("Loading it into llama.cpp")
         vocabulary = self._process.ask_watching(watch, loading, "vocabulary")
+        self._tried: set[Format] = set()
         try:
-            Context(self._process, FULL, F16, 1).decode([0], watching=(watch, loading))
+            self._try_once(FULL, (watch, loading))
         except LlamaCppError:  # some models stop it once their weights are repacked for the processor
             self._process = Process(paths[0], may_use_gpu, repacks=False)
-            self._process.ask_watching(watch, loading, "close", [])
+            self._process.ask_watching(watch, loading, "close", [])  # any request loads the model
         self.tokenizer: Any = taking_plain_text(GgufTokenizer(self._process, header, vocabulary))
         self._stop_tokens: set[int] = vocabulary["stops"]
         self._last_prefill: Prefill | None = None
         self._positions = 0  # that a new context has room for
         self._watching: tuple[Watch, Progress] | None = None
-        self._tried: set[Format] = set()
         self._kl_floor = None if header.weight_format in ("F16", "F32") else self._measure_floor(watch)
 
     def _measure_floor(self, watch: Watch) -> float | None:
@@ -104,18 +104,19 @@ class LlamaCppEngine(ModelEngine):
         logits = together.decode(ids[-SCORED:], SCORED, (watch, progress))
         if (floor := mean_kl(logits, torch.cat(steps))) is None or floor > _NO_CHANGE:
             return floor
-        wider = Context(self._process, FULL, Format(("f32", "f32"), F16.rotate), len(ids))
+        wider = Context(self._process, FULL, Format(("f32", "f32")), len(ids))
         return mean_kl(logits, wider.decode(ids, SCORED, (watch, progress)))
 
     def check_cache(self, spec: CacheSpec, workload: Workload) -> None:
         """llama.cpp itself is asked, by running a token. If it dies of that, no lane has begun yet."""
+        try:
+            self._try_once(spec)
+        except LlamaCppError as error:
+            raise InputError(f"This model cannot run with {spec} ({error}). Choose another cache.") from error
+
+    def _try_once(self, spec: CacheSpec, watching: tuple[Watch, Progress] | None = None) -> None:
         if (form := _format_of(spec)) not in self._tried:
-            try:
-                Context(self._process, spec, form, 1).decode([0])
-            except LlamaCppError as error:
-                raise InputError(
-                    f"This model cannot run with {spec} ({error}). Choose another cache."
-                ) from error
+            Context(self._process, spec, form, 1).decode([0], watching=watching)
             self._tried.add(form)
 
     def prepare(self, positions: int) -> None:
